@@ -1,0 +1,76 @@
+"""A thread-based, synchronous SDK for LLM agents, whose Stop really stops.
+
+Each name is imported on first use, so a program pays only for the features that it has.
+"""
+
+from importlib import import_module
+
+__version__ = "0.1.0"
+
+# Type checkers read the same list from __init__.pyi.
+_EXPORTS = {
+    "agent": ["Agent"],
+    "cancellation.token": ["CancellationToken"],
+    "chunks": ["Chunk", "Finish", "ReasoningDelta", "TextDelta", "ToolCallDelta", "UsageReport"],
+    "decisions": ["AskAgain", "Deny", "Pause", "PendingCall"],
+    "errors": [
+        "AbortError",
+        "AgentSyncError",
+        "AuthenticationError",
+        "BrokenStreamError",
+        "ContextOverflowError",
+        "ConversationBusyError",
+        "ConversationConflictError",
+        "OutputValidationError",
+        "ProviderError",
+        "ProviderTimeoutError",
+        "RateLimitError",
+        "RunError",
+        "StoredDataError",
+        "ToolError",
+    ],
+    "events": ["Event", "Progress"],
+    "history.stored": ["dump_messages", "load_messages"],
+    "loop.config": ["LoopConfig"],
+    "loop.entry": ["RunOptions", "agent_loop", "agent_loop_continue"],
+    "loop.limits": ["Limits"],
+    "loop.plugin": ["Plugin"],
+    "loop.run": ["Run"],
+    "loop.stream": ["EventStream"],
+    "messages": [
+        "EMPTY_USAGE",
+        "AssistantMessage",
+        "CustomMessage",
+        "Media",
+        "Message",
+        "SystemMessage",
+        "ToolCall",
+        "ToolResultMessage",
+        "Usage",
+        "UserMessage",
+    ],
+    "plugins.guardrails": ["deny_longer_than", "deny_pattern", "input_guardrail", "judged_by", "output_guardrail"],
+    "providers.model": ["Model", "ModelRequest"],
+    "providers.provider": ["Provider"],
+    "providers.registry": ["create_provider"],
+    "result": ["RunResult"],
+    "tools.context": ["ToolContext"],
+    "tools.tool": ["Tool", "tool"],
+    "transport.retry": ["Retry"],
+    "transport.session": ["cancellable_session"],
+    "transport.sse": ["parse_sse_stream"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

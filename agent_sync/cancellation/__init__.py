@@ -1,0 +1,1 @@
+"""Tokens, the flags that can stand in for them, and the threads that serve both."""

@@ -1,0 +1,77 @@
+"""One thread that serves every deadline and poll. It runs no job itself, so a slow one delays no other."""
+
+from __future__ import annotations
+
+import contextvars
+import queue
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from time import monotonic
+
+from agent_sync.cancellation.workers import IDLE_SECONDS, after_fork, log, receive, spawn
+
+_THREAD_SHORTAGE_PAUSE = 0.05
+
+
+class _Clock:
+    """Lock-free: a signal handler or a finalizer may withdraw a timer while this thread is anywhere."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._timers: dict[object, tuple[float, contextvars.Context, Callable[[], object]]] = {}
+        self._keeper: dict[str, queue.SimpleQueue[bool]] = {}
+        self._wakes_at = inf
+
+    def call_at(self, when: float, job: Callable[[], object]) -> Callable[[], object]:
+        """Run `job` on a worker at monotonic time `when`. Returns the function that withdraws it."""
+        key = object()
+        self._timers[key] = (when, contextvars.copy_context(), job)
+        if when < self._wakes_at:
+            self._wake()
+        return partial(self._timers.pop, key, None)
+
+    def _wake(self) -> None:
+        fresh: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        try:
+            alarm = self._keeper.setdefault("alarm", fresh)
+            if alarm is fresh:
+                contextvars.Context().run(spawn, partial(self._keep_time, alarm))
+        except BaseException:
+            if self._keeper.get("alarm") is fresh:
+                self._keeper.clear()
+            raise
+        alarm.put(True)
+
+    def _keep_time(self, alarm: queue.SimpleQueue[bool]) -> None:
+        while True:
+            self._wakes_at = inf  # a timer added during the scan must ring the alarm
+            self._wakes_at = min(self._start_due_jobs(), monotonic() + IDLE_SECONDS)
+            if not receive(alarm, self._wakes_at) and not self._timers:
+                break
+        self._wakes_at = inf
+        self._keeper.clear()
+        if self._timers:  # one was added while this thread was leaving
+            self._wake()
+
+    def _start_due_jobs(self) -> float:
+        now, soonest = monotonic(), inf
+        for key, timer in self._timers.copy().items():
+            when, context, job = timer
+            if when > now:
+                soonest = min(soonest, when)
+            elif self._timers.pop(key, None):
+                try:
+                    context.run(spawn, job)
+                except RuntimeError:
+                    log.exception("No thread could be started for a timer")
+                    self._timers[key] = timer
+                    return now + _THREAD_SHORTAGE_PAUSE
+        return soonest
+
+
+_clock = _Clock()
+after_fork(_clock.reset)
+call_at = _clock.call_at

@@ -1,0 +1,237 @@
+"""The cancellation token."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import NoReturn, Protocol, TypeVar
+
+from agent_sync.cancellation.clock import call_at
+from agent_sync.cancellation.flags import Flag, Poller
+from agent_sync.cancellation.workers import log, receive, spawn
+from agent_sync.checks import check_seconds
+from agent_sync.errors import AbortError
+
+T = TypeVar("T")
+
+
+class _Requestable(Protocol):
+    @property
+    def is_cancellation_requested(self) -> object: ...
+
+
+class _Abortable(Protocol):
+    @property
+    def aborted(self) -> object: ...
+
+
+class _Settable(Protocol):
+    def is_set(self) -> bool: ...
+
+
+TokenLike = _Requestable | _Abortable | _Settable | Callable[[], object]
+
+
+class CancellationToken(threading.Event):
+    """A one-way switch that stops runs. `cancel()` is safe from any thread, and in a signal handler.
+
+    Any of `parents` (tokens, events, flags or functions) cancels it, and so does the end of `timeout`.
+    It is a `threading.Event` that cannot be cleared, so code that takes an event takes a token.
+    """
+
+    # Invariants. Nothing here takes a lock: each change is one atomic dict or list operation.
+    # A token is linked to its parents and timers only while it has listeners, and otherwise asks them when read,
+    # so a long-lived parent never holds a child that nobody waits for.
+
+    def __init__(self, *parents: TokenLike | None, timeout: float | None = None) -> None:
+        # Event.__init__ is left out: it only makes the lock that would deadlock a signal handler.
+        self._cause: dict[str, tuple[float, str]] = {}
+        self._listeners: dict[object, Callable[[], object]] = {}
+        self._links: list[Callable[[], object]] = []
+        self._parents: list[CancellationToken] = []
+        self._flags: list[Flag] = []
+        self._expires = inf
+        if timeout is not None:
+            check_seconds("timeout", timeout)
+            self._expires = monotonic() + timeout
+        for parent in parents:
+            if isinstance(parent, CancellationToken):
+                self._parents.append(parent)
+            elif parent is not None:
+                self._flags.append(Flag(parent))
+
+    def cancel(self, reason: str = "cancelled") -> None:
+        """Cancel, and run the listeners on this thread. The first reason wins."""
+        self._cause.setdefault("first", self._known_cause() or (monotonic(), str(reason)))
+        self._notify()
+
+    @property
+    def is_cancellation_requested(self) -> bool:
+        """Whether it has been cancelled."""
+        if not self._cause and not self._links:
+            self._catch_up(read_polled_flags=False)
+        return bool(self._cause)
+
+    @property
+    def reason(self) -> str | None:
+        """Why it was cancelled, or None."""
+        return self._cause["first"][1] if self.is_cancellation_requested else None
+
+    @property
+    def deadline(self) -> float:
+        """The `time.monotonic()` at which it or an ancestor times out; infinity if never."""
+        return min([self._expires, *(parent.deadline for parent in self._parents)])
+
+    def poll(self) -> bool:
+        """As `is_cancellation_requested`, but read every flag now rather than wait for the poller."""
+        if not self._cause:
+            self._catch_up(read_polled_flags=True)
+        return bool(self._cause)
+
+    def raise_if_cancelled(self) -> None:
+        """Raise `AbortError` if it has been cancelled."""
+        if self.is_cancellation_requested:
+            raise AbortError(self._cause["first"][1])
+
+    def on_cancellation_requested(self, listener: Callable[[], object]) -> Callable[[], None]:
+        """Call `listener` once on cancel, or now if that has happened. Returns the function that unsubscribes.
+
+        The newest listener runs first, so a slow one that was added before a run cannot delay its hang-up.
+        """
+        key = object()
+        self._listeners[key] = listener
+        # Added first, checked second: a cancel in between is seen by one side, and the pop lets only one call it.
+        if not self._cause:
+            self._follow()
+        if self._known_cause():
+            self.cancel()
+        return partial(self._unsubscribe, key)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Sleep until it is cancelled, and return True, or until `timeout`, and return False."""
+        if not self.is_cancellation_requested and (timeout is None or timeout > 0):
+            woken: queue.SimpleQueue[bool] = queue.SimpleQueue()
+            unsubscribe = self.on_cancellation_requested(partial(woken.put, True))
+            try:
+                receive(woken, inf if timeout is None else monotonic() + timeout)
+            finally:
+                unsubscribe()
+        return bool(self._cause)
+
+    def is_set(self) -> bool:
+        """The `Event` name for `is_cancellation_requested`."""
+        return self.is_cancellation_requested
+
+    def set(self) -> None:
+        """The `Event` name for `cancel()`."""
+        self.cancel()
+
+    def clear(self) -> NoReturn:
+        """Refused: a cancel is never undone."""
+        raise TypeError("A cancelled token stays cancelled; make a new CancellationToken for the next run.")
+
+    def __repr__(self) -> str:
+        cause = self._known_cause()
+        return f"<CancellationToken {f'cancelled: {cause[1]!r}' if cause else 'not cancelled'}>"
+
+    def _known_cause(self) -> tuple[float, str] | None:
+        """The earliest cause that is known without running anybody's code."""
+        if self._cause:
+            return self._cause["first"]
+        earliest = (self._expires, "timeout") if self._expires <= monotonic() else None
+        for parent in self._parents:
+            if (cause := parent._known_cause()) and (earliest is None or cause < earliest):
+                earliest = cause
+        return earliest
+
+    def _catch_up(self, read_polled_flags: bool) -> None:
+        if self._expires < inf and self._expires <= monotonic():
+            return self.cancel()
+        for parent in self._parents:
+            if parent.poll() if read_polled_flags else parent.is_cancellation_requested:
+                return self.cancel()
+        for flag in self._flags:
+            if flag.is_raised():
+                return self.cancel(flag.reason)
+
+    def _notify(self) -> None:
+        while True:
+            try:
+                _, listener = self._listeners.popitem()
+            except KeyError:
+                return self._follow()
+            try:
+                listener()
+            except Exception:
+                log.exception("A cancellation listener raised")
+            except BaseException:
+                self._notify()
+                raise
+
+    def _unsubscribe(self, key: object) -> None:
+        self._listeners.pop(key, None)
+        self._follow()
+
+    def _follow(self) -> None:
+        """Link or unlink until that matches the listeners. Looking again after each step closes the races."""
+        if not (self._parents or self._flags or self._expires < inf):
+            return
+        while (wanted := bool(self._listeners) and not self._cause) != bool(self._links):
+            if wanted:
+                self._links.append(partial(_call_all, self._link()))
+                continue
+            try:
+                unlink = self._links.pop()
+            except IndexError:
+                continue
+            unlink()
+
+    def _link(self) -> list[Callable[[], object]]:
+        links: list[Callable[[], object]] = []
+        for parent in self._parents:
+            links.append(parent.on_cancellation_requested(self.cancel))
+        for flag in self._flags:
+            links.append(Poller(flag, self.cancel, lambda: bool(self._cause)).stop)
+        if self._expires < inf:
+            links.append(call_at(self._expires, partial(self.cancel, "timeout")))
+        return links
+
+
+def _call_all(functions: list[Callable[[], object]]) -> None:
+    for function in functions:
+        function()
+
+
+# The token of the tool that is running, which runs and calls started inside it inherit.
+ambient_token: ContextVar[CancellationToken | None] = ContextVar("agent_sync_token", default=None)
+
+
+def call_on_worker(function: Callable[[], T], token: CancellationToken) -> T:
+    """Call what cannot be interrupted, but leave with `AbortError` as soon as `token` is cancelled."""
+    outcomes: queue.SimpleQueue[Callable[[], T] | BaseException | None] = queue.SimpleQueue()
+
+    def work() -> None:
+        try:
+            value = function()
+        except BaseException as error:
+            outcomes.put(error)
+        else:
+            outcomes.put(lambda: value)
+
+    token.raise_if_cancelled()
+    unsubscribe = token.on_cancellation_requested(partial(outcomes.put, None))
+    try:
+        spawn(work)
+        outcome = receive(outcomes)
+    finally:
+        unsubscribe()
+    if outcome is None:
+        raise AbortError(token.reason or "cancelled")
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome()

@@ -1,0 +1,76 @@
+"""What a model yields while it answers. Every chunk has `text`, which is "" unless it is a `TextDelta`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from agent_sync.messages import StopReason, Usage
+
+
+class Chunk:
+    """Base of all chunks. One that `is_output` ends retrying and feeds the output timeouts."""
+
+    __slots__ = ()
+    is_output: ClassVar[bool] = False
+    text: str = ""
+
+
+@dataclass(slots=True)
+class TextDelta(Chunk):
+    """More of the answer."""
+
+    is_output: ClassVar[bool] = True
+    text: str
+
+
+@dataclass(slots=True)
+class ReasoningDelta(Chunk):
+    """More of the model's reasoning."""
+
+    is_output: ClassVar[bool] = True
+    reasoning: str
+
+
+@dataclass(slots=True)
+class ToolCallDelta(Chunk):
+    """More of the call at `index`. Its `name` and its `arguments` (JSON text) are appended to what came before."""
+
+    is_output: ClassVar[bool] = True
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+@dataclass(slots=True)
+class UsageReport(Chunk):
+    """The call's usage so far; it replaces any earlier report."""
+
+    usage: Usage
+
+
+@dataclass(slots=True)
+class Finish(Chunk):
+    """Why the model stopped, and the message's `replay`. Whether it called tools is judged from the content."""
+
+    stop_reason: StopReason = "stop"
+    replay: dict[str, Any] | None = None
+
+
+@dataclass(slots=True)
+class ModelChosen(Chunk):
+    """From a model that stands for several: which one is answering now."""
+
+    name: str
+    provider: str
+    api: str
+
+
+@dataclass(slots=True)
+class RetryNotice(Chunk):
+    """The call failed before any output, and retry number `attempt` follows in `delay` seconds."""
+
+    attempt: int
+    delay: float
+    error_message: str

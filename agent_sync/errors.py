@@ -1,0 +1,98 @@
+"""The exceptions that agent_sync raises, or asks you to raise."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class AgentSyncError(Exception):
+    """Base of every error defined here."""
+
+
+class AbortError(AgentSyncError):
+    """Work stopped because its token was cancelled."""
+
+    def __init__(self, reason: str = "cancelled") -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class ToolError(AgentSyncError):
+    """Raise this in a tool to tell the model, in your words, what went wrong."""
+
+
+class RunError(AgentSyncError):
+    """A run did not complete. `result` is its `RunResult`, with all that it committed."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class OutputValidationError(AgentSyncError):
+    """The model gave no valid answer of the agent's `output_type`."""
+
+
+class StoredDataError(AgentSyncError, ValueError):
+    """Stored data is damaged, was not written by agent_sync, or needs a newer release."""
+
+
+class ConversationBusyError(AgentSyncError):
+    """A conversation was asked to run while it was running."""
+
+
+class ConversationConflictError(AgentSyncError):
+    """Another writer changed the stored conversation since this copy was read."""
+
+
+class ProviderError(AgentSyncError):
+    """A model call failed.
+
+    `retryable` says whether the same request may pass later, and `retry_after` how many seconds the server asked for.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        provider: str = "",
+        status_code: int | None = None,
+        body: str | None = None,
+        request_id: str | None = None,
+        retryable: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.provider = provider
+        self.status_code = status_code
+        self.body = body
+        self.request_id = request_id
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+
+class AuthenticationError(ProviderError):
+    """The key is missing, malformed or refused."""
+
+
+class RateLimitError(ProviderError):
+    """The provider is throttling, or the account's quota is spent."""
+
+
+class ContextOverflowError(ProviderError):
+    """The request is larger than the model's context window."""
+
+
+class ProviderTimeoutError(ProviderError):
+    """Connecting, the first output or the next output took too long."""
+
+
+class BrokenStreamError(ProviderError):
+    """The answer stopped before its format's end."""
+
+
+def missing_extra(extra: str, feature: str) -> ImportError:
+    """The error for an optional dependency that is not installed."""
+    return ImportError(
+        f"{feature} needs the {extra!r} extra: run pip install '.[{extra}]' in your checkout of agent-sync-sdk."
+    )

@@ -1,0 +1,156 @@
+"""What a run reports as it goes. `agent_start` is first, `agent_end` is last, and every start has its end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
+
+from pydantic_core import to_jsonable_python
+
+from agent_sync.messages import Message, ToolCall, ToolResultMessage
+from agent_sync.result import RunResult, Stage
+
+
+class Event:
+    """Base of all events. A plugin's own is a dataclass with a `type`, passed to `run.emit`."""
+
+    __slots__ = ()
+    type: ClassVar[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The event as plain JSON data."""
+        return {"type": self.type, **_plain_fields(self)}
+
+
+def _plain_fields(record: Any) -> dict[str, Any]:
+    return {item.name: _plain(getattr(record, item.name)) for item in fields(record)}
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, Event):
+        return value.to_dict()
+    if isinstance(value, RunResult):
+        return {**_plain_fields(value), "content": value.content}
+    if isinstance(value, BaseException):
+        return {"type": type(value).__name__, "message": str(value)}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if hasattr(value, "trusted"):  # our own models, whose text may be what pydantic's JSON mode refuses
+        return _plain(vars(value))
+    return to_jsonable_python(value, fallback=str, bytes_mode="base64", inf_nan_mode="null")
+
+
+@dataclass(slots=True)
+class AgentStart(Event):
+    """The run has begun."""
+
+    type: ClassVar[str] = "agent_start"
+    run_id: str
+
+
+@dataclass(slots=True)
+class TurnStart(Event):
+    """A turn is one model call and the tools that it asks for."""
+
+    type: ClassVar[str] = "turn_start"
+
+
+@dataclass(slots=True)
+class MessageStart(Event):
+    """A message has begun. For the assistant's, the model is being called."""
+
+    type: ClassVar[str] = "message_start"
+    role: str
+
+
+@dataclass(slots=True)
+class MessageUpdate(Event):
+    """One delta of the assistant's message: its `text`, its `reasoning`, or a tool call's `arguments`."""
+
+    type: ClassVar[str] = "message_update"
+    text: str = ""
+    reasoning: str = ""
+    arguments: str = ""
+
+
+@dataclass(slots=True)
+class MessageEnd(Event):
+    """A message has ended. If it is `committed`, it is already in the transcript."""
+
+    type: ClassVar[str] = "message_end"
+    message: Message
+    committed: bool = True
+
+
+@dataclass(slots=True)
+class Retrying(Event):
+    """The model call failed before any output, and retry number `attempt` follows in `delay` seconds."""
+
+    type: ClassVar[str] = "retry"
+    attempt: int
+    delay: float
+    error_message: str
+
+
+@dataclass(slots=True)
+class ToolExecutionStart(Event):
+    """The loop has taken up a call."""
+
+    type: ClassVar[str] = "tool_execution_start"
+    call: ToolCall
+
+
+@dataclass(slots=True)
+class ToolExecutionUpdate(Event):
+    """A tool called `ctx.progress`."""
+
+    type: ClassVar[str] = "tool_execution_update"
+    call: ToolCall
+    message: str
+    detail: dict[str, Any]
+
+
+@dataclass(slots=True)
+class ToolExecutionEnd(Event):
+    """A call has its result."""
+
+    type: ClassVar[str] = "tool_execution_end"
+    call: ToolCall
+    result: ToolResultMessage
+
+
+@dataclass(slots=True)
+class TurnEnd(Event):
+    """The turn is over."""
+
+    type: ClassVar[str] = "turn_end"
+
+
+@dataclass(slots=True)
+class Cancelled(Event):
+    """The run was cancelled, and `stage` noticed."""
+
+    type: ClassVar[str] = "cancelled"
+    stage: Stage
+    reason: str
+
+
+@dataclass(slots=True)
+class AgentEnd(Event):
+    """The run is over."""
+
+    type: ClassVar[str] = "agent_end"
+    result: RunResult[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What `on_progress` gets: a line fit for a status bar."""
+
+    stage: Stage
+    message: str
+    detail: dict[str, Any] = field(default_factory=dict)

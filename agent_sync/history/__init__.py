@@ -1,0 +1,1 @@
+"""Transcripts: reading them from outside, mending them, and storing them."""

@@ -1,0 +1,102 @@
+"""What keeps a transcript sendable: each call has a unique id and exactly one result, straight after it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from agent_sync.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
+
+OUTCOME_UNKNOWN = "Outcome unknown: no result was recorded for this call, so it may or may not have taken effect."
+NO_OUTPUT = "(no output)"
+
+
+class CallIds:
+    """The call ids of one transcript. Renaming is repeatable, so a mended history still hits the prompt cache."""
+
+    def __init__(self) -> None:
+        self._uses: dict[str, int] = {}
+
+    def make_unique(self, message: AssistantMessage) -> AssistantMessage:
+        """The message, with a new id for each call whose own is empty or taken."""
+        calls = message.tool_calls
+        ids = [self._claim(call.id or "call") for call in calls]
+        if ids == [call.id for call in calls]:
+            return message
+        return message.replace(tool_calls=tuple(call.replace(id=new) for call, new in zip(calls, ids, strict=True)))
+
+    def _claim(self, wanted: str) -> str:
+        free = wanted
+        while free in self._uses:
+            self._uses[wanted] += 1
+            free = f"{wanted}_{self._uses[wanted]}"
+        self._uses[free] = 1
+        return free
+
+
+def mend(messages: Iterable[Message], ids: CallIds | None = None) -> list[Message]:
+    """Put each result after its call, answer calls that have none, and drop results that have no call."""
+    ids = ids or CallIds()
+    mended: list[Any] = []  # a call holds the place of its result until that is found
+    places: list[int] = []
+    waiting: dict[str, deque[int]] = {}
+    for message in messages:
+        if message.role == "tool":
+            if queue := waiting.get(message.tool_call_id):
+                place = queue.popleft()
+                call_id = mended[place].id
+                mended[place] = message if call_id == message.tool_call_id else message.replace(tool_call_id=call_id)
+        elif message.role == "assistant" and message.tool_calls:
+            unique = ids.make_unique(message)
+            mended.append(unique)
+            waiting.update({call.id: deque() for call in message.tool_calls})
+            for place, call in enumerate(message.tool_calls, len(mended)):
+                waiting[call.id].append(place)
+                places.append(place)
+            mended += unique.tool_calls
+        else:
+            mended.append(message)
+    for place in places:
+        if type(mended[place]) is not ToolResultMessage and isinstance(mended[place], ToolCall):
+            mended[place] = ToolResultMessage.error(mended[place], OUTCOME_UNKNOWN)
+    return mended
+
+
+def outgoing(messages: Iterable[Message], max_result_chars: int | None = None) -> list[Message]:
+    """The copy of a mended transcript that a model gets: no custom or blank turns, and no oversized result."""
+    sent: list[Message] = []
+    for message in messages:
+        role = message.role
+        text = message.text
+        if role == "tool":
+            if max_result_chars is not None and len(text) > max_result_chars:
+                marker = f"\n[Cut: showing the first {max_result_chars} of {len(text)} characters.]"
+                message = message.replace(text=text[:max_result_chars] + marker)
+            elif not text or text.isspace():
+                message = message.replace(text=NO_OUTPUT)
+        elif role == "custom":
+            continue
+        elif not text or text.isspace():
+            if not getattr(message, "tool_calls", None) and not getattr(message, "media", None):
+                continue
+            if text:
+                message = message.replace(text="")
+        sent.append(message)
+    return sent
+
+
+def without_unfinished_answer(messages: list[Message]) -> list[Message]:
+    """The history from which a run with no prompt continues; raises `ValueError` if there is nothing to answer."""
+    kept = list(messages)
+    for index in reversed(range(len(kept))):
+        message = kept[index]
+        if message.role == "assistant":
+            if message.stop_reason not in ("aborted", "error") and not message.is_blank:
+                raise ValueError("The history ends with a finished answer; pass a prompt to go on.")
+            del kept[index]
+        elif message.role != "custom":
+            return kept
+    if not kept:
+        raise ValueError("There is nothing to answer; pass a prompt, or a history to continue.")
+    return kept

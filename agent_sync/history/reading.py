@@ -1,0 +1,146 @@
+"""Messages from what callers pass: our own, or the dicts that OpenAI-style code has stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from pydantic import ValidationError
+
+from agent_sync.jsontext import decode_json, encode_json
+from agent_sync.messages import (
+    MESSAGE_TYPES,
+    AssistantMessage,
+    Media,
+    Message,
+    SystemMessage,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+    join_parts,
+)
+
+MessageLike = Message | Mapping[str, Any]
+Prompt = str | MessageLike | Sequence[str | Media] | Sequence[MessageLike]
+
+_OWN_TYPES = frozenset(MESSAGE_TYPES.values())
+
+
+def read_messages(items: Iterable[MessageLike] | None, name: str = "history") -> list[Message]:
+    """A new list of messages. An error names the item, as `name[index]`."""
+    if items is None:
+        return []
+    if isinstance(items, (str, bytes, Mapping, Message)) or not isinstance(items, Iterable):
+        cure = "; load_messages() reads stored JSON" if isinstance(items, (str, bytes)) else ""
+        raise TypeError(f"{name} must be a list of messages, not {type(items).__name__}{cure}.")
+    messages: list[Any] = list(items)
+    for index, item in enumerate(messages):
+        if type(item) not in _OWN_TYPES:
+            try:
+                messages[index] = _read(item)
+            except (ValueError, KeyError, TypeError, AttributeError) as error:
+                raise ValueError(f"{name}[{index}] is not a message: {_explain(error)}.") from None
+    return messages
+
+
+def read_prompt(prompt: Prompt | None) -> list[Message]:
+    """The messages that a run's prompt stands for."""
+    if prompt is None:
+        return []
+    items: list[Any] = list(prompt) if isinstance(prompt, (list, tuple)) else [prompt]
+    if all(isinstance(item, (str, Media)) for item in items):
+        text, media = join_parts(items)
+        messages: list[Message] = [UserMessage.trusted(text=text, media=media)]
+    elif isinstance(prompt, (list, tuple, Mapping, Message)):
+        messages = read_messages(items, "prompt")
+    else:
+        raise TypeError(f"prompt must be text, a message, or a list of text and Media, not {type(prompt).__name__}.")
+    if any(message.role == "user" and not message.text.strip() and not message.media for message in messages):
+        raise ValueError("The prompt is blank; pass some text, or no prompt to continue the history.")
+    return messages
+
+
+def read_tool_call(call_id: str, name: str, arguments: str) -> ToolCall:
+    """A call from its arguments as JSON text. What is not a JSON object is set aside, never patched up."""
+    try:
+        parsed = decode_json(arguments) if arguments.strip() else None
+    except ValueError:
+        parsed = arguments
+    if parsed is None or isinstance(parsed, dict):
+        return ToolCall.trusted(id=call_id, name=name, arguments=parsed or {})
+    return ToolCall.trusted(id=call_id, name=name, arguments={}, invalid_arguments=arguments)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+
+
+def _read(item: Any) -> Message:
+    if type(item) is not dict:
+        if isinstance(item, Message):
+            return item
+        if hasattr(item, "model_dump"):
+            item = item.model_dump()
+        elif not isinstance(item, Mapping):
+            raise TypeError(f"it is {type(item).__name__}; pass a dict with 'role' and 'content'")
+    role = item["role"]
+    if "content" not in item and "text" in item and role in MESSAGE_TYPES:
+        return MESSAGE_TYPES[role].model_validate(item)
+    content = item.get("content") if role == "assistant" else item["content"]
+    text, media = (content, ()) if type(content) is str else _read_content(content)
+    if role == "user":
+        return UserMessage.trusted(text=text, media=media)
+    if role == "assistant":
+        return AssistantMessage.trusted(text=text) if text and len(item) == 2 else _read_assistant(item, text)
+    if role in ("tool", "function"):
+        name = item.get("name") or ""
+        call_id = item["tool_call_id"] if role == "tool" else name
+        return ToolResultMessage.trusted(tool_call_id=str(call_id or ""), tool_name=str(name), text=text, media=media)
+    if role in ("system", "developer"):
+        return SystemMessage.trusted(text=text)
+    raise ValueError(f"its role is {role!r}; use 'system', 'user', 'assistant' or 'tool'")
+
+
+def _read_assistant(item: Mapping[str, Any], text: str) -> AssistantMessage:
+    calls = [_read_call(call.get("id"), call["function"]) for call in item.get("tool_calls") or ()]
+    if function := item.get("function_call"):
+        calls.append(_read_call(function["name"], function))
+    refusal = item.get("refusal")
+    return AssistantMessage.trusted(
+        text=text or str(refusal or ""),
+        reasoning=str(item.get("reasoning_content") or item.get("reasoning") or ""),
+        tool_calls=tuple(calls),
+        stop_reason="tool_use" if calls else "refusal" if refusal else "stop",
+    )
+
+
+def _read_call(call_id: object, function: Mapping[str, Any]) -> ToolCall:
+    arguments = function.get("arguments")
+    text = arguments if isinstance(arguments, str) else encode_json(arguments).decode()
+    return read_tool_call(str(call_id or ""), str(function["name"]), text)
+
+
+def _read_content(content: object) -> tuple[str, tuple[Media, ...]]:
+    if content is None or isinstance(content, str):
+        return content or "", ()
+    if not isinstance(content, (list, tuple)):
+        raise TypeError(f"its content is {type(content).__name__}; use text or a list of parts")
+    return join_parts([_read_part(part) for part in content])
+
+
+def _read_part(part: Any) -> str | Media:
+    if isinstance(part, (str, Media)):
+        return part
+    kind = part["type"]
+    if kind in ("text", "input_text", "output_text", "refusal"):
+        return str(part["refusal" if kind == "refusal" else "text"] or "")
+    if kind in ("image_url", "input_image"):
+        image = part["image_url"]
+        return Media.from_url(image if isinstance(image, str) else image["url"])
+    if kind in ("file", "input_file"):
+        file = part.get("file", part)
+        return Media.from_url(file["file_data"]).replace(name=file.get("filename"))
+    raise ValueError(f"it has a part of type {kind!r}; only 'text', 'image_url' and 'file' parts can be read")

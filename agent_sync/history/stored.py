@@ -1,0 +1,73 @@
+"""The versioned JSON form of messages, and the envelope that every stored format shares."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import to_jsonable_python
+
+from agent_sync.errors import StoredDataError
+from agent_sync.history.reading import MessageLike, read_messages
+from agent_sync.messages import MESSAGE_TYPES, Message
+
+MESSAGES_VERSION = 1
+
+
+def dump_messages(messages: Iterable[MessageLike]) -> str:
+    """Messages as JSON text that `load_messages` restores exactly, in this and every later release."""
+    items = [message_to_dict(message) for message in read_messages(messages, "messages")]
+    return seal("messages", MESSAGES_VERSION, messages=items)
+
+
+def load_messages(text: str | bytes) -> list[Message]:
+    """Read what `dump_messages` wrote, or a JSON list of OpenAI-style messages."""
+    data = parse("messages", text)
+    if isinstance(data, list):
+        return read_messages(data, "messages")
+    return messages_from_dicts(unseal("messages", MESSAGES_VERSION, data).get("messages"))
+
+
+def message_to_dict(message: Message) -> dict[str, Any]:
+    """One message as plain data, without the fields that have their defaults."""
+    return {"role": message.role, **message.model_dump(exclude_defaults=True)}
+
+
+def messages_from_dicts(items: Any) -> list[Message]:
+    """The reverse of `message_to_dict`, for a list."""
+    try:
+        return [MESSAGE_TYPES[item["role"]].model_validate(item) for item in items]
+    except (ValidationError, KeyError, TypeError) as error:
+        raise StoredDataError("The stored messages are damaged: they are not in the form that was written.") from error
+
+
+def seal(kind: str, version: int, **content: Any) -> str:
+    """JSON text that says what it is, and in which version of that format."""
+    document = {"format": f"agent_sync.{kind}", "version": version, **content}
+    return json.dumps(document, separators=(",", ":"), default=to_jsonable_python)
+
+
+def parse(kind: str, text: str | bytes) -> Any:
+    """Stored JSON as plain data."""
+    if not isinstance(text, (str, bytes)):
+        raise TypeError(f"Expected the JSON text of the stored {kind}, not {type(text).__name__}.")
+    try:
+        return json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except (ValueError, RecursionError) as error:
+        raise StoredDataError(f"Cannot open the stored {kind}: the JSON is damaged ({error}).") from None
+
+
+def unseal(kind: str, newest: int, document: Any) -> dict[str, Any]:
+    """Check the envelope that `seal` wrote."""
+    if not isinstance(document, dict) or document.get("format") != f"agent_sync.{kind}":
+        raise StoredDataError(f"Cannot open foreign data: it was not written as agent_sync {kind}.")
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise StoredDataError(f"Cannot open the stored {kind}: its version is damaged.")
+    if version > newest:
+        raise StoredDataError(
+            f"Cannot open the stored {kind}: format version {version} is newer than {newest}; upgrade agent-sync-sdk."
+        )
+    return document

@@ -1,0 +1,1 @@
+"""Web frameworks, notebooks, queues and databases. Each module imports its own framework."""

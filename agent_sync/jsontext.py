@@ -1,0 +1,32 @@
+"""JSON for the wire. Half an emoji, from a model or a file name, must not make a transcript unsendable."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+
+def well_formed(text: str) -> str:
+    """Join surrogate pairs, and replace lone surrogates, which no provider accepts."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def encode_json(value: Any) -> bytes:
+    """Compact UTF-8 JSON of plain data."""
+    try:
+        return to_json(value)
+    except PydanticSerializationError:
+        return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
+
+
+def decode_json(data: bytes | str) -> Any:
+    """Parse JSON nested at most 200 deep; raises `ValueError` for anything else."""
+    try:
+        return from_json(data, allow_inf_nan=False, cache_strings="keys")
+    except (ValueError, TypeError):
+        # Only lone surrogates get a second chance: with them masked, the text must pass the same limits.
+        raw = data.encode(errors="replace") if isinstance(data, str) else data
+        from_json(raw.replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0"), allow_inf_nan=False)
+        return json.loads(data)

@@ -1,0 +1,1 @@
+"""The one loop. Start reading at `loop.py`."""

@@ -1,0 +1,48 @@
+"""What stays the same from one run to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from agent_sync.loop.builtin_plugins import Approvals, TextualToolCalls
+from agent_sync.loop.limits import Limits
+from agent_sync.loop.plugin import Plugin, collect_hooks
+from agent_sync.providers.model import Model
+from agent_sync.providers.registry import resolve_model
+from agent_sync.tools.tool import ToolLike, as_tools
+
+
+class LoopConfig:
+    """A model, its instructions, tools, limits and plugins, checked once.
+
+    An exception of a type in `propagate` ends a run as cancelled and reaches the caller, wherever it was raised.
+    """
+
+    def __init__(
+        self,
+        model: Model | str,
+        *,
+        name: str = "agent",
+        instructions: str | None = None,
+        tools: Iterable[ToolLike] = (),
+        limits: Limits | None = None,
+        plugins: Iterable[Plugin] = (),
+        propagate: type[BaseException] | Iterable[type[BaseException]] = (),
+    ) -> None:
+        if not isinstance(instructions, str | None):
+            raise TypeError(f"instructions must be text, not {type(instructions).__name__}.")
+        if not isinstance(limits, Limits | None):
+            raise TypeError(f"limits must be a Limits, such as Limits(max_turns=10), not {type(limits).__name__}.")
+        if not isinstance(plugins, Iterable):
+            raise TypeError(f"plugins must be a list of plugins, not {type(plugins).__name__}.")
+        self.propagate = tuple(propagate) if isinstance(propagate, Iterable) else (propagate,)
+        if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in self.propagate):
+            raise TypeError(f"propagate must list exception classes, not {propagate!r}.")
+        self.model = resolve_model(model)
+        self.name = name
+        self.instructions = instructions
+        self.tools = as_tools(tools)
+        self.limits = limits or Limits()
+        self.plugins = tuple(plugins)
+        # Approvals come last, so that nobody is asked about a call that a plugin denies.
+        self.hooks = collect_hooks([TextualToolCalls(), *self.plugins, Approvals()])

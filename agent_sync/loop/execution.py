@@ -1,0 +1,171 @@
+"""One tool call, from the model's request to its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
+from math import inf
+from typing import Any
+
+from agent_sync.cancellation.token import CancellationToken, ambient_token
+from agent_sync.cancellation.workers import log
+from agent_sync.decisions import Deny, Pause
+from agent_sync.errors import AbortError, ToolError
+from agent_sync.events import Event
+from agent_sync.loop.run import Run, current_run
+from agent_sync.messages import ToolCall, ToolResultMessage
+from agent_sync.tools.context import ToolContext
+from agent_sync.tools.tool import Tool, result_of
+
+NOT_RUN = "The tool did not run, because the run stopped first."
+OVER_LIMIT = "The tool did not run, because the limit on tool calls was reached."
+WAITING = "This call is waiting for the user's decision, and has not been carried out."
+STILL_RUNNING = "Outcome unknown: the tool had not finished when the run stopped waiting, and may still take effect."
+INTERRUPTED = "Outcome unknown: the tool was interrupted, and may or may not have taken effect."
+WITHHELD = "The tool ran, but its output was withheld."
+
+_LONGEST_ECHO = 200
+
+
+class Execution:
+    """`result` always holds what would be true if the run ended now."""
+
+    def __init__(self, run: Run, call: ToolCall) -> None:
+        self.run, self.call = run, call
+        self.result = self._error(NOT_RUN)
+        self.tool: Tool | None = None
+        self.pause: Pause | None = None
+        self.gives_up_at = inf
+        self.is_announced = False
+        self.is_finished = False
+        self.is_committed = False
+        self._arguments: dict[str, Any] = {}
+        self._output: ToolResultMessage | None = None  # what the tool gave, before `after_tool_call` has passed it
+        self._failures: list[BaseException] = []
+
+    def assume(self, text: str) -> None:
+        """Make `result` an error that says where the call stands."""
+        self.result = self._error(text)
+
+    def admit(self) -> None:
+        """Set `tool` if the call may run; otherwise set `pause`, or a `result` that says why not."""
+        run, call = self.run, self.call
+        tool = run.find_tool(call.name)
+        try:
+            self._count()
+            if tool is None:
+                raise ToolError(
+                    f"There is no tool {call.name!r}. The tools are: {', '.join(t.name for t in run.tools)}."
+                )
+            if call.invalid_arguments is not None:
+                echo = call.invalid_arguments[:_LONGEST_ECHO]
+                raise ToolError(f"The arguments are not a valid JSON object, so the tool did not run: {echo}")
+            self._arguments = tool.validate(call.arguments)
+        except Exception as error:
+            if run.must_propagate(error):
+                raise
+            self.result = self._explain(error)
+            return
+        for hook in run.hooks["before_tool_call"]:
+            verdict = run.ask(hook, (Deny, Pause), call)
+            if isinstance(verdict, Deny):
+                self.assume(verdict.reason)
+                return
+            self.pause = self.pause or verdict
+        if self.pause is None:
+            self.tool = tool
+
+    def steps(
+        self, tool: Tool, token: CancellationToken, emit: Callable[[Event], object]
+    ) -> Generator[None, None, None]:
+        """Run the tool on the current thread. Nothing is raised: `collect` reports, on the loop's thread."""
+        run = self.run
+        ctx = ToolContext(self.call, token, run.context, emit, run.resumed.get(self.call.id))
+        raised: BaseException | None = None
+        try:
+            with ExitStack() as stack:
+                stack.callback(ctx.close)
+                for hook in run.hooks["around_tool"]:
+                    if (manager := hook(run, self.call)) is not None:
+                        stack.enter_context(manager)
+                try:
+                    value = yield from _within(run, token, tool.steps(self._arguments, ctx))
+                    self._output = self._render(value)
+                except BaseException as error:
+                    raised = error
+                    raise
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            if error is not raised:
+                self._failures.append(error)
+        if raised is not None and run.must_propagate(raised):
+            self._failures.insert(0, raised)
+            self._output = self._error(INTERRUPTED)
+        elif isinstance(raised, Pause):
+            self.pause = raised
+        elif raised is not None:
+            self._output = self._explain(raised, token)
+
+    def collect(self) -> None:
+        """On the loop's thread, once `steps` has ended: report failures and let plugins see the output."""
+        run, output, failures = self.run, self._output, self._failures
+        self._output, self._failures = None, []
+        for failure in failures:
+            run.fail(failure)
+        if output is None:
+            self.assume(WAITING if self.pause else NOT_RUN)
+            return
+        self.assume(INTERRUPTED if output.text is INTERRUPTED else WITHHELD)
+        if failures:
+            return
+        try:
+            for hook in run.hooks["after_tool_call"]:
+                changed = run.ask(hook, (ToolResultMessage, str), self.call, output)
+                if isinstance(changed, str):
+                    output = output.replace(text=changed)
+                elif changed is not None:
+                    output = changed.replace(tool_call_id=self.call.id, tool_name=self.call.name)
+        except AbortError:
+            return
+        self.result = output
+
+    def _count(self) -> None:
+        if self.call.id not in self.run.resumed:
+            if not self.run.budget.has_tool_calls():
+                raise ToolError(OVER_LIMIT)
+            self.run.budget.tool_calls += 1
+
+    def _render(self, value: Any) -> ToolResultMessage:
+        try:
+            return result_of(self.call, value)
+        except ValueError:
+            log.exception("Tool %s returned a value that cannot be written as JSON", self.call.name)
+            return self._error(f"The tool ran, but the {type(value).__name__} that it returned cannot be shown.")
+
+    def _explain(self, error: BaseException, token: CancellationToken | None = None) -> ToolResultMessage:
+        if isinstance(error, ToolError):
+            return self._error(str(error) or "The tool failed.")
+        if isinstance(error, AbortError):
+            timed_out = token is not None and token.reason == "timeout"
+            return self._error(f"The tool was stopped before it finished{': it timed out' * timed_out}.")
+        # Only the class name goes to the model: messages hold URLs, SQL and keys.
+        log.error("Tool %s raised", self.call.name, exc_info=error)
+        return self._error(f"The tool failed with {type(error).__name__}.")
+
+    def _error(self, text: str) -> ToolResultMessage:
+        return ToolResultMessage.error(self.call, text)
+
+
+def _within(run: Run, token: CancellationToken, steps: Generator[None, None, Any]) -> Generator[None, None, Any]:
+    """Make the run and the token ambient for the tool, but not for the consumer that runs between its steps."""
+    while True:
+        outer_run, outer_token = current_run.set(run), ambient_token.set(token)
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
+        finally:
+            ambient_token.reset(outer_token)
+            current_run.reset(outer_run)
+        yield

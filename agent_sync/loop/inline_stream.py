@@ -1,0 +1,161 @@
+"""`Agent.stream`: the loop runs on the thread that iterates."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+from math import inf
+from time import monotonic
+
+from agent_sync.checks import check_seconds
+from agent_sync.events import Event
+from agent_sync.loop.driver import drive, finish, raise_interruption
+from agent_sync.loop.run import Run
+from agent_sync.loop.stream import EventStream
+from agent_sync.result import OutputT, RunResult
+
+# Another thread takes the loop over only if its consumer has stayed away this long.
+_PATIENCE = 1.0
+_PATIENCE_AFTER_CANCEL = 0.1
+_LOOK_SECONDS = 0.01
+
+
+class Stepper:
+    """Takes a run's steps on demand. It is apart from the stream so that it can outlive a dropped one."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.events: deque[Event] = deque()
+        self.consumer: threading.Thread | None = None
+        self.steps_taken = 0
+        self._steps = drive(run)
+        self._lock = threading.RLock()
+        run.outbox = self.events.append
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether some thread is inside the loop now."""
+        return bool(self._steps.gi_running)  # type: ignore[attr-defined]
+
+    def step(self) -> None:
+        """Run the loop to its next pause."""
+        with self._lock:
+            if self._steps.gi_running:  # type: ignore[attr-defined]
+                raise RuntimeError("A run cannot be waited for from its own tool or callback; use cancel() there.")
+            self.steps_taken += 1
+            next(self._steps, None)
+
+    def abort(self, reason: str = "closed") -> None:
+        """Cancel, and end the run on this thread unless the loop is being run and will end it."""
+        if self.run.result is None:
+            self.run.token.cancel(reason)
+            with self._lock:
+                if not self.is_stepping:
+                    finish(self.run, self._steps)
+
+
+class InlineStream(EventStream[OutputT]):
+    """Leaving its loop, closing it or dropping it cancels the run."""
+
+    def __init__(self, run: Run) -> None:
+        self.run_id = run.id
+        self._run = run
+        self.stepper = Stepper(run)
+
+    @property
+    def done(self) -> bool:
+        return self._run.result is not None and not self.stepper.is_stepping
+
+    def iter_events(self, heartbeat: float | None = None) -> Generator[Event | None, None, None]:
+        run, stepper, events = self._run, self.stepper, self.stepper.events
+        stepper.consumer = threading.current_thread()
+        try:
+            while True:
+                while events:
+                    yield events.popleft()
+                if run.result is not None and self.done and not events:
+                    return
+                run.wake_at = inf if heartbeat is None else monotonic() + heartbeat
+                while not events and not (run.result is not None and self.done):
+                    stepper.step()
+                    if run.interruption is not None:
+                        self._interrupted(run.interruption)
+                    if heartbeat is not None and not events and monotonic() >= run.wake_at:
+                        yield None
+                        break
+        except GeneratorExit:
+            self._leave()
+            raise
+        except BaseException as error:
+            if stepper.is_stepping or run.result is not None:
+                raise
+            self._interrupted(error)
+
+    def __next__(self) -> Event:
+        self._step_until(lambda: bool(self.stepper.events), inf)
+        if not self.stepper.events:
+            raise StopIteration
+        return self.stepper.events.popleft()
+
+    def result(self, timeout: float | None = None) -> RunResult[OutputT]:
+        check_seconds("timeout", timeout)
+        until = inf if timeout is None else monotonic() + timeout
+        self._wait_for_consumer(until)
+        self._step_until(lambda: monotonic() >= until, until)
+        if self._run.result is None:
+            raise TimeoutError(f"The run has not ended within {timeout} seconds.")
+        return self._run.result
+
+    def cancel(self, reason: str = "cancelled") -> None:
+        if self._run.result is None:
+            self._run.token.cancel(reason)
+
+    def close(self) -> None:
+        self.cancel("closed")
+        if not self.stepper.is_stepping:
+            self._wait_for_consumer(inf)
+            self.stepper.abort()
+            raise_interruption(self._run)
+
+    def __del__(self) -> None:
+        self._leave()
+
+    def _step_until(self, satisfied: Callable[[], bool], wake_at: float) -> None:
+        run = self._run
+        try:
+            while run.result is None and run.interruption is None and not satisfied():
+                self.stepper.consumer, run.wake_at = threading.current_thread(), wake_at
+                self.stepper.step()
+        except BaseException as error:
+            if self.stepper.is_stepping:
+                raise
+            run.interrupt(error)
+        if run.interruption is not None and not self.stepper.is_stepping:
+            self._interrupted(run.interruption)
+
+    def _interrupted(self, error: BaseException) -> None:
+        self._run.interrupt(error)
+        self.stepper.abort()
+        raise_interruption(self._run)
+
+    def _leave(self) -> None:
+        """The collector may call this on any thread, where no user code may run."""
+        if self._run.result is None:
+            self.cancel("closed")
+            if not sys.is_finalizing() and self.stepper.consumer is threading.current_thread():
+                self.stepper.abort()
+
+    def _wait_for_consumer(self, until: float) -> None:
+        """While another thread is iterating, the loop is its own, so that user code stays on it."""
+        stepper, run = self.stepper, self._run
+        steps, since = stepper.steps_taken, monotonic()
+        while (thread := stepper.consumer) and thread is not threading.current_thread() and thread.is_alive():
+            if stepper.is_stepping or stepper.steps_taken != steps:
+                steps, since = stepper.steps_taken, monotonic()
+            patience = _PATIENCE_AFTER_CANCEL if run.token.is_cancellation_requested else _PATIENCE
+            if self.done or monotonic() >= min(until, since + patience):
+                return
+            time.sleep(_LOOK_SECONDS)

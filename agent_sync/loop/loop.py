@@ -1,0 +1,101 @@
+"""The loop: a generator that pauses wherever a consumer may want the events so far."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+
+from agent_sync.decisions import AskAgain, Deny
+from agent_sync.events import AgentStart, MessageUpdate
+from agent_sync.loop.model_turn import call_model, discard, prepare_request
+from agent_sync.loop.run import Run
+from agent_sync.loop.tool_batch import ToolBatch
+from agent_sync.messages import AssistantMessage, UserMessage
+
+Steps = Generator[None, None, None]
+
+
+def run_loop(run: Run) -> Steps:
+    """Take turns until the run has settled, or leave with `AbortError`. `end_run` follows either way."""
+    run.stop_watching = run.token.on_cancellation_requested(lambda: None)  # a listener keeps flags polled
+    if run.resumed_calls:
+        run.batch = ToolBatch(run, run.resumed_calls)
+    run.emit(AgentStart(run.id))
+    for hook in run.hooks["session_start"]:
+        run.call(hook, run)
+    yield
+    run.check("loop")
+    run.check("before_guardrails")
+    run.screen(run.prompts)
+    run.open_turn()
+    for prompt in run.prompts:
+        run.commit(prompt)
+    while (yield from _take_turn(run)):
+        if not run.budget.has_turns():
+            return run.settle("limited", limit="max_turns")
+        run.check("loop")
+        for hook in run.hooks["prepare_next_turn"]:
+            run.call(hook, run)
+
+
+def _take_turn(run: Run) -> Generator[None, None, bool]:
+    """One model call and its tools. Returns whether another turn must follow."""
+    run.open_turn()
+    yield
+    message, limit = None, None
+    if run.batch is None:  # a resumed run begins with the calls that were waiting
+        run.check("before_agent")
+        run.budget.turns += 1
+        limit = run.budget.last_turn() if run.tools else None
+        message = yield from call_model(run, prepare_request(run, allow_tools=not limit))
+        if message is not None:
+            limit = "max_tokens" if message.stop_reason == "length" else limit
+            message = _commit_answer(run, message, limit)
+        yield
+
+    if batch := run.batch:
+        run.check("before_tools")
+        yield from batch.steps()
+        if batch.paused:
+            run.settle("paused")
+            return False
+        run.batch = None
+    run.close_turn()
+    yield
+    if batch or message is None:
+        return True
+    if limit:
+        run.settle("limited", limit=limit)
+    elif not run.token.is_cancellation_requested and any(run.call(hook, run) for hook in run.hooks["before_end"]):
+        return True
+    run.settle("completed")
+    return False
+
+
+def _commit_answer(run: Run, message: AssistantMessage, limit: str | None) -> AssistantMessage | None:
+    """Pass the message by `after_model` and commit it. Returns None if the model is to be asked again."""
+    if limit and message.tool_calls:
+        message = message.replace(tool_calls=(), stop_reason="stop", replay=None)
+    for hook in run.hooks["after_model"]:
+        verdict = run.ask(hook, (AssistantMessage, AskAgain, Deny), message)
+        if isinstance(verdict, AskAgain):
+            run.feedback.append(UserMessage(text=verdict.feedback))
+            discard(run, message)
+            return None
+        if isinstance(verdict, Deny):
+            run.stop("blocked", blocked=verdict)
+            run.token.raise_if_cancelled()
+        message = verdict or message
+    run.feedback.clear()
+    if limit and message.is_blank:
+        discard(run, message)
+        return message
+    if run.withholds_text:
+        run.token.raise_if_cancelled()
+        if message.text:
+            run.emit(MessageUpdate(message.text))
+    message = run.call_ids.make_unique(message)
+    run.answer = None
+    run.commit(message)
+    if message.tool_calls:
+        run.batch = ToolBatch(run, message.tool_calls)
+    return message

@@ -1,0 +1,100 @@
+"""The model's half of a turn: what is sent, and what the consumer is given."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from contextlib import closing
+
+from agent_sync.chunks import Chunk, ReasoningDelta, RetryNotice, TextDelta, ToolCallDelta
+from agent_sync.errors import AbortError
+from agent_sync.events import MessageUpdate, Retrying
+from agent_sync.history.mending import mend, outgoing
+from agent_sync.history.reading import read_messages
+from agent_sync.loop.run import Run
+from agent_sync.messages import EMPTY_USAGE, AssistantMessage
+from agent_sync.providers.accumulator import Accumulator
+from agent_sync.providers.call import ModelCall
+from agent_sync.providers.model import ModelRequest
+
+
+def prepare_request(run: Run, *, allow_tools: bool) -> ModelRequest:
+    """The transcript as the plugins want this call to see it."""
+    messages = run.messages
+    for name in ("transform_context", "convert_to_llm"):
+        for hook in run.hooks[name]:
+            changed = run.ask(hook, (list, tuple), list(messages))
+            if changed is not None:
+                messages = run.call(read_messages, changed, f"{name}()")
+            run.token.raise_if_cancelled()
+    if messages is not run.messages:
+        messages = mend(messages)  # a plugin may have cut between a call and its result
+    sendable = outgoing(messages, run.limits.max_tool_result_chars) + run.feedback
+    return ModelRequest(sendable, run.instructions, run.tools, allow_tools, run.output_schema)
+
+
+def call_model(run: Run, request: ModelRequest) -> Generator[None, None, AssistantMessage | None]:
+    """Stream one answer. Returns None if it failed and a plugin wants another turn."""
+    model = run.model
+    for payer in (run, *run.sponsors):
+        run.call(payer.budget.price, EMPTY_USAGE, model.provider, model.name)  # an unknown price fails before any cost
+    run.stage = "agent"
+    run.open_message("assistant")
+    yield
+    run.check("agent")
+
+    answer = run.answer = Accumulator(model, request)
+    call = ModelCall(model, request, run.token)
+    keep_text, emit, shown = answer.texts.append, run.emit, not run.withholds_text
+    with closing(call.chunks(run)) as chunks:
+        for chunk in chunks:
+            if type(chunk) is TextDelta and shown:
+                keep_text(chunk.text)
+                emit(MessageUpdate(chunk.text))
+            elif chunk is not None:
+                answer.add(chunk)
+                _announce(run, chunk)
+            yield
+    if call.error is not None:
+        _recover(run, answer, call.error)
+        return None
+    message = run.call(answer.whole)
+    answer.is_spent = True
+    run.spend(message.usage, message.provider, message.model)
+    return message
+
+
+def discard(run: Run, message: AssistantMessage) -> None:
+    """End the open message without committing it."""
+    if run.withholds_text:
+        message = message.replace(text="", reasoning="", tool_calls=(), replay=None)
+    run.answer = None
+    run.close_message(message, committed=False)
+
+
+def _announce(run: Run, chunk: Chunk) -> None:
+    if isinstance(chunk, RetryNotice):
+        run.emit(Retrying(chunk.attempt, chunk.delay, chunk.error_message))
+    elif run.withholds_text:
+        return
+    elif isinstance(chunk, ToolCallDelta):
+        run.emit(MessageUpdate(arguments=chunk.arguments))
+    elif isinstance(chunk, ReasoningDelta):
+        run.emit(MessageUpdate(reasoning=chunk.reasoning))
+    elif chunk.text:
+        run.emit(MessageUpdate(chunk.text))
+
+
+def _recover(run: Run, answer: Accumulator, error: BaseException) -> None:
+    may_recover = not answer.has_output and not run.must_propagate(error)
+    if may_recover and any(run.call(hook, run, error) for hook in run.hooks["on_model_error"]):
+        return discard(run, answer.cut("error", describe(error)))
+    run.fail(error)
+    raise AbortError("failed")
+
+
+def describe(error: BaseException) -> str:
+    """An exception as a message's `error_message`."""
+    try:
+        return str(error) or type(error).__name__
+    except Exception:
+        return type(error).__name__

@@ -1,0 +1,249 @@
+"""The state of one run, and the few ways in which it changes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from functools import partial
+from math import inf
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
+from agent_sync.cancellation.workers import is_interrupt, log
+from agent_sync.decisions import Deny, Resumption
+from agent_sync.errors import AbortError
+from agent_sync.events import Event, MessageEnd, MessageStart, TurnEnd, TurnStart
+from agent_sync.history.mending import CallIds, mend
+from agent_sync.loop.budget import Budget
+from agent_sync.loop.plugin import Plugin, collect_hooks
+from agent_sync.messages import Message, ToolCall, Usage
+from agent_sync.providers.model import Model
+from agent_sync.providers.registry import resolve_model
+from agent_sync.result import RunResult, Stage, Status
+from agent_sync.tools.tool import Tool, ToolLike, as_tools
+
+if TYPE_CHECKING:
+    from agent_sync.loop.config import LoopConfig
+    from agent_sync.loop.tool_batch import ToolBatch
+    from agent_sync.providers.accumulator import Accumulator
+
+T = TypeVar("T")
+
+# The run whose tool is running on this thread.
+current_run: ContextVar[Run | None] = ContextVar("agent_sync_run", default=None)
+
+
+class Run:
+    """What a plugin's hooks are given.
+
+    Invariant: whatever stops a run cancels its `token`, and the loop leaves with `AbortError` at its next check.
+    All that is left open is recorded here and not in the loop's frames, so `end_run` can close it from anywhere.
+    """
+
+    def __init__(
+        self,
+        config: LoopConfig,
+        prompts: Sequence[Message],
+        history: Iterable[Message],
+        *,
+        context: Any = None,
+        cancellation_token: TokenLike | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.token = CancellationToken(cancellation_token, ambient_token.get(), timeout=timeout)
+        """Cancelled by a Stop, by the deadline, and when the run fails."""
+        self.id = os.urandom(16).hex()
+        self.name = config.name
+        self.context = context
+        self.parent = current_run.get()
+        """The run in whose tool this one was started."""
+        self.call_ids = CallIds()
+        self.messages = mend(history, self.call_ids)
+        """The transcript. Add to it with `commit`."""
+        self.new_messages: list[Message] = []
+        self.instructions = config.instructions
+        self.state: dict[Any, Any] = {}
+        """For plugins' per-run data."""
+        self.extras: dict[str, Any] = {}
+        """Becomes `result.extras`."""
+        self.output_schema: dict[str, Any] | None = None
+        self.withholds_text = False
+        """If set, no consumer gets the model's output until `after_model` has passed it."""
+        self.limits = config.limits
+        self.budget = Budget(config.limits)
+        self.sponsors: tuple[Run, ...] = ()
+        """The runs whose budgets this one also spends."""
+
+        self._model, self._tools = config.model, config.tools
+        self._propagate = config.propagate
+        self.hooks = config.hooks
+        self.prompts = prompts
+        self.listeners: list[Callable[[Event], object]] = [partial(hook, self) for hook in self.hooks["on_event"]]
+        self.outbox: Callable[[Event], object] | None = None
+        self.wake_at = inf
+        self.resumed: dict[str, Resumption] = {}
+        self.resumed_calls: Sequence[ToolCall] = ()
+
+        self.stage: Stage = "loop"
+        self.turn_is_open = False
+        self.message_is_open = False
+        self.answer: Accumulator | None = None
+        self.batch: ToolBatch | None = None
+        self.feedback: list[Message] = []
+        self.error: BaseException | None = None
+        self.interruption: BaseException | None = None
+        self._outcome: dict[str, tuple[Status, dict[str, Any]]] = {}
+        self.stop_watching: Callable[[], object] = lambda: None
+        self.result: RunResult[Any] | None = None
+
+    @property
+    def model(self) -> Model:
+        """The model in force. A model or a "provider:name" string may be assigned."""
+        return self._model
+
+    @model.setter
+    def model(self, model: Model | str) -> None:
+        self._model = resolve_model(model)
+
+    @property
+    def tools(self) -> tuple[Tool, ...]:
+        """The tools in force. Tools or plain functions may be assigned."""
+        return self._tools
+
+    @tools.setter
+    def tools(self, tools: Iterable[ToolLike]) -> None:
+        self._tools = as_tools(tools)
+
+    @property
+    def usage(self) -> Usage:
+        """What this run and its sub-agents have used so far."""
+        return self.budget.usage
+
+    def find_tool(self, name: str) -> Tool | None:
+        """The tool in force with that name."""
+        return next((tool for tool in self._tools if tool.name == name), None)
+
+    def add_plugin(self, plugin: Plugin) -> None:
+        """Before the run begins, give it one more plugin, which is the first to hear each event."""
+        own = collect_hooks([plugin])
+        self.hooks = {name: hooks + own[name] for name, hooks in self.hooks.items()}
+        self.listeners[:0] = [partial(hook, self) for hook in own["on_event"]]
+
+    def emit(self, event: Event) -> None:
+        """Hand an event to every listener and to the stream. A listener that raises stops the run, not the event."""
+        for listener in self.listeners:
+            try:
+                listener(event)
+            except BaseException as error:
+                self.fail(error)
+        if self.outbox:
+            self.outbox(event)
+
+    def commit(self, message: Message) -> None:
+        """Add a message to the transcript, and only then announce it."""
+        self.messages.append(message)
+        self.new_messages.append(message)
+        self.close_message(message, committed=True)
+
+    def spend(self, usage: Usage, provider: str, model: str) -> None:
+        """Count a model call, in this run's budget and its sponsors'."""
+        for run in (self, *self.sponsors):
+            try:
+                run.budget.spend(usage, provider, model)
+            except Exception as error:
+                run.fail(error)
+
+    def open_turn(self) -> None:
+        if not self.turn_is_open:
+            self.turn_is_open = True
+            self.emit(TurnStart())
+
+    def close_turn(self) -> None:
+        if self.turn_is_open:
+            self.turn_is_open = False
+            self.emit(TurnEnd())
+
+    def open_message(self, role: str) -> None:
+        if not self.message_is_open:
+            self.message_is_open = True
+            self.emit(MessageStart(role))
+
+    def close_message(self, message: Message, *, committed: bool) -> None:
+        self.open_message(message.role)
+        self.message_is_open = False
+        self.emit(MessageEnd(message, committed))
+
+    def check(self, stage: Stage) -> None:
+        """Enter a stage, or raise `AbortError` if the run must stop."""
+        self.stage = stage
+        if not self.token.poll():
+            for run in (self, *self.sponsors):
+                if limit := run.budget.exhausted():
+                    run.stop("limited", limit=limit)
+        self.token.raise_if_cancelled()
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Call user code. What it raises fails the run; anything else that reaches the loop came from outside."""
+        try:
+            return function(*args)
+        except BaseException as error:
+            self.fail(error)
+        raise AbortError("failed")
+
+    def ask(self, hook: Callable[..., Any], expected: tuple[type, ...], *args: Any) -> Any:
+        """Call a hook that must return None or one of the `expected` types."""
+        answer = self.call(hook, self, *args)
+        if answer is not None and not isinstance(answer, expected):
+            allowed = " or ".join(kind.__name__ for kind in expected)
+            name = getattr(hook, "__qualname__", "A hook")
+            self.fail(TypeError(f"{name} returned {type(answer).__name__}; it must return None or {allowed}."))
+            raise AbortError("failed")
+        return answer
+
+    def screen(self, prompts: Sequence[Message]) -> None:
+        """Pass the user's messages by the input guardrails. Raises `AbortError` if they are blocked."""
+        for hook in self.hooks["check_prompt"]:
+            if denial := self.ask(hook, (Deny,), prompts):
+                self.stop("blocked", blocked=denial)
+            self.token.raise_if_cancelled()
+
+    @property
+    def outcome(self) -> tuple[Status, dict[str, Any]]:
+        """The status and the fields of the result. A run that stopped for no other cause was cancelled."""
+        return self._outcome.get("first", ("cancelled", {}))
+
+    def settle(self, status: Status, **details: Any) -> None:
+        """Record how the run ends. The first cause wins."""
+        self._outcome.setdefault("first", (status, details))
+
+    def stop(self, status: Status, **details: Any) -> None:
+        """End the run early, from any thread, and hang up all that it has in flight."""
+        if not self.token.is_cancellation_requested:
+            self.settle(status, **details)
+        self.token.cancel(status)
+
+    def fail(self, error: BaseException) -> None:
+        """Stop because user code or the model raised."""
+        if self.must_propagate(error):
+            self.interrupt(error)
+        elif isinstance(error, AbortError) and self.token.poll():
+            pass
+        else:
+            if self.result is None:
+                self.error = self.error or error
+                self.token.poll()
+                self.stop("error", error=error)
+            if self.outcome[1].get("error") is not error:
+                log.error("An error was raised in a run that had already stopped", exc_info=error)
+
+    def interrupt(self, error: BaseException) -> None:
+        """Stop as cancelled, and keep `error` to raise to the caller once the run has ended."""
+        self.interruption = self.interruption or error
+        if self.result is None:
+            self.settle("cancelled")
+            self.token.cancel("interrupted")
+
+    def must_propagate(self, error: BaseException) -> bool:
+        """Whether `error` is an interrupt rather than a failure."""
+        return is_interrupt(error) or isinstance(error, self._propagate)

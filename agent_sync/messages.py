@@ -1,0 +1,228 @@
+"""The messages that make up a transcript."""
+
+from __future__ import annotations
+
+import base64
+import os
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+StopReason = Literal["stop", "tool_use", "length", "refusal", "aborted", "error"]
+
+_set = object.__setattr__
+
+
+class Frozen(BaseModel):
+    """An immutable model whose validator is built only if something needs validating."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
+
+    @classmethod
+    def trusted(cls, **fields: Any) -> Self:
+        """Build from values known to be valid, several times faster than `model_construct`."""
+        self = object.__new__(cls)
+        _set(self, "__dict__", _defaults(cls) | fields)
+        _set(self, "__pydantic_fields_set__", set(fields))
+        _set(self, "__pydantic_extra__", None)
+        _set(self, "__pydantic_private__", None)
+        return self
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some fields changed."""
+        return self.model_copy(update=changes)
+
+
+@cache
+def _defaults(model: type[Frozen]) -> dict[str, Any]:
+    return {name: field.default for name, field in model.model_fields.items()}
+
+
+class Usage(Frozen):
+    """Token counts. Input includes the cache counts, and output includes reasoning."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    estimated: bool = False
+
+    @property
+    def total_tokens(self) -> int:
+        """Input plus output."""
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage.trusted(
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cache_read_tokens=self.cache_read_tokens + other.cache_read_tokens,
+            cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
+            reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
+            estimated=self.estimated or other.estimated,
+        )
+
+
+EMPTY_USAGE = Usage.trusted()
+
+
+class Media(Frozen):
+    """An image or a PDF, as base64 `data` or a `url`. `position` is its place in the message's text; None is last."""
+
+    media_type: str
+    data: str | None = None
+    url: str | None = None
+    name: str | None = None
+    position: int | None = None
+
+    @classmethod
+    def from_bytes(cls, content: bytes, media_type: str, name: str | None = None) -> Media:
+        """Wrap bytes, such as an upload."""
+        return cls(media_type=media_type, data=base64.b64encode(content).decode(), name=name)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Media:
+        """Read a file. Its type comes from its name unless given."""
+        with open(path, "rb") as file:
+            return cls.from_bytes(file.read(), media_type or _type_of(os.fspath(path)), os.path.basename(path))
+
+    @classmethod
+    def from_url(cls, url: str, media_type: str | None = None) -> Media:
+        """Take a `data:` URL, or a web address that the provider fetches."""
+        if url.startswith("data:"):
+            header, _, data = url.partition(";base64,")
+            if not data:
+                raise ValueError("A data URL must have the form data:<type>;base64,<data>.")
+            return cls(media_type=media_type or header.removeprefix("data:").partition(";")[0], data=data)
+        return cls(media_type=media_type or _type_of(url.partition("?")[0], "image/jpeg"), url=url)
+
+    def as_url(self) -> str:
+        """Its web address, or its content as a `data:` URL."""
+        return self.url or f"data:{self.media_type};base64,{self.data}"
+
+    def __repr_args__(self) -> Any:
+        return [(key, value) for key, value in super().__repr_args__() if key != "data" and value is not None]
+
+
+def _type_of(name: str, default: str | None = None) -> str:
+    import mimetypes
+
+    if found := mimetypes.guess_type(name)[0] or default:
+        return found
+    raise ValueError(f"Cannot tell the type of {name!r} from its name; pass media_type=.")
+
+
+class ToolCall(Frozen):
+    """A model's request to run a tool. If what it wrote was not a JSON object, that is in `invalid_arguments`."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    invalid_arguments: str | None = None
+
+
+class SystemMessage(Frozen):
+    """Instructions kept in the transcript."""
+
+    role: Literal["system"] = "system"
+    text: str
+
+
+class UserMessage(Frozen):
+    """What the user said, and any images or PDFs."""
+
+    role: Literal["user"] = "user"
+    text: str
+    media: tuple[Media, ...] = ()
+
+
+class AssistantMessage(Frozen):
+    """One answer of a model, whole or cut.
+
+    `replay` is opaque JSON, such as reasoning signatures, that only the provider that made it gets back.
+    It never overrides `text` or `tool_calls`.
+    """
+
+    role: Literal["assistant"] = "assistant"
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    stop_reason: StopReason = "stop"
+    error_message: str | None = None
+    usage: Usage = EMPTY_USAGE
+    model: str = ""
+    provider: str = ""
+    api: str = ""
+    replay: dict[str, Any] | None = None
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it holds nothing that a provider would accept as a turn."""
+        return not self.tool_calls and not self.text.strip()
+
+
+class ToolResultMessage(Frozen):
+    """The answer to one tool call."""
+
+    role: Literal["tool"] = "tool"
+    tool_call_id: str
+    tool_name: str = ""
+    text: str
+    media: tuple[Media, ...] = ()
+    is_error: bool = False
+
+    @classmethod
+    def error(cls, call: ToolCall, text: str) -> ToolResultMessage:
+        """An error result for `call`."""
+        return cls.trusted(tool_call_id=call.id, tool_name=call.name, text=text, is_error=True)
+
+
+class CustomMessage(Frozen):
+    """An application's own entry, with JSON `data`. No model sees it unless `convert_to_llm` converts it."""
+
+    role: Literal["custom"] = "custom"
+    kind: str = ""
+    text: str = ""
+    data: Any = None
+
+
+Message = SystemMessage | UserMessage | AssistantMessage | ToolResultMessage | CustomMessage
+
+MESSAGE_TYPES: dict[str, type[Message]] = {
+    "system": SystemMessage,
+    "user": UserMessage,
+    "assistant": AssistantMessage,
+    "tool": ToolResultMessage,
+    "custom": CustomMessage,
+}
+
+
+def join_parts(parts: list[str | Media]) -> tuple[str, tuple[Media, ...]]:
+    """Turn a mix of text and media into a message's `text` and `media`, keeping their order."""
+    texts: list[str] = []
+    media: list[Media] = []
+    length = 0
+    for part in parts:
+        if isinstance(part, Media):
+            media.append(part.replace(position=length))
+        elif part:
+            texts.append(f"\n{part}" if texts else part)
+            length += len(texts[-1])
+    return "".join(texts), tuple(media)
+
+
+def split_parts(message: UserMessage | ToolResultMessage) -> list[str | Media]:
+    """A message's text and media in their order, without blank text."""
+    parts: list[str | Media] = []
+    start = 0
+    for media in message.media:
+        end = len(message.text) if media.position is None else max(start, media.position)
+        parts += (message.text[start:end], media)
+        start = end
+    parts.append(message.text[start:])
+    return [part for part in parts if not isinstance(part, str) or part.strip()]

@@ -1,0 +1,1 @@
+"""Features, each built on the public hooks alone."""

@@ -1,0 +1,118 @@
+"""Typed answers, through the provider's own schema mode."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from pydantic import TypeAdapter, ValidationError, create_model
+from pydantic_core import from_json
+
+from agent_sync.decisions import AskAgain
+from agent_sync.errors import OutputValidationError
+from agent_sync.events import Event, MessageStart, MessageUpdate
+from agent_sync.loop.plugin import Plugin
+from agent_sync.loop.run import Run
+from agent_sync.messages import AssistantMessage
+from agent_sync.tools.signature import UntitledSchema, describe_problems
+
+_LONGEST_ECHO = 4000
+_REPARSE_GROWTH = 64  # a partial answer is parsed again once it has grown by 1/64, which keeps the cost linear
+
+
+@dataclass(slots=True)
+class PartialOutput(Event):
+    """The typed answer so far, as plain JSON data. It is not validated, and its last string may be unfinished."""
+
+    type: ClassVar[str] = "partial_output"
+    value: Any
+
+
+@dataclass
+class _Draft:
+    pieces: list[str] = field(default_factory=list)
+    length: int = 0
+    parsed_length: int = 0
+    value: Any = None
+
+
+class TypedOutput(Plugin):
+    """Asks for `output_type`, validates the answer, and sends an invalid one back with the reason."""
+
+    def __init__(self, output_type: Any) -> None:
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(output_type)
+            schema = self._adapter.json_schema(schema_generator=UntitledSchema)
+        except Exception as error:
+            raise TypeError(f"{output_type!r} cannot be an output_type; use a type that JSON can express.") from error
+        if "$ref" in schema:  # a recursive model
+            schema = schema["$defs"][schema["$ref"].rpartition("/")[2]] | {"$defs": schema["$defs"]}
+        # Providers want an object with named properties at the root.
+        self._envelope: TypeAdapter[Any] | None = None
+        if "properties" not in schema:
+            self._envelope = TypeAdapter(create_model("Output", value=(output_type, ...)))
+            schema = self._envelope.json_schema(schema_generator=UntitledSchema)
+        self._schema = schema
+
+    def session_start(self, run: Run) -> None:
+        run.output_schema = self._schema
+
+    def on_event(self, run: Run, event: Event) -> None:
+        if type(event) is MessageStart:
+            run.state[self, "draft"] = _Draft()
+        elif type(event) is MessageUpdate and event.text:
+            self._extend(run, run.state[self, "draft"], event.text)
+
+    def after_model(self, run: Run, message: AssistantMessage) -> AskAgain | None:
+        if message.tool_calls or message.stop_reason == "length":
+            return None
+        if message.stop_reason == "refusal":
+            raise OutputValidationError("The model refused to answer.")
+        try:
+            run.extras["output"] = self.parse(message.text)
+        except ValidationError as error:
+            problems = describe_problems(error)
+            failures = run.state[self] = run.state.get(self, 0) + 1
+            if failures > run.limits.max_output_retries:
+                raise OutputValidationError(
+                    f"The model gave no valid answer in {failures} tries: {problems}"
+                ) from error
+            return AskAgain(
+                f"You answered:\n{message.text[:_LONGEST_ECHO]}\n\nThat is not valid ({problems})."
+                " Answer again, with only JSON that matches the schema."
+            )
+        return None
+
+    def parse(self, text: str) -> Any:
+        """The typed value of an answer. Raises pydantic's `ValidationError`."""
+        text = _unfenced(text)
+        if self._envelope is None:
+            return self._adapter.validate_json(text)
+        try:
+            return self._envelope.validate_json(text).value
+        except ValidationError:
+            if text.lstrip("{ \n").startswith('"value"'):
+                raise
+        return self._adapter.validate_json(text)  # a server with no schema mode may leave the envelope out
+
+    def _extend(self, run: Run, draft: _Draft, text: str) -> None:
+        draft.pieces.append(text)
+        draft.length += len(text)
+        if draft.length - draft.parsed_length < draft.parsed_length // _REPARSE_GROWTH:
+            return
+        draft.parsed_length = draft.length
+        draft.pieces[:] = ["".join(draft.pieces)]
+        try:
+            value = from_json(_unfenced(draft.pieces[0]), allow_partial="trailing-strings")
+        except (ValueError, TypeError):
+            return
+        if self._envelope and isinstance(value, dict):
+            value = value.get("value")
+        if value != draft.value:
+            draft.value = value
+            run.emit(PartialOutput(value))
+
+
+def _unfenced(text: str) -> str:
+    text = text.strip()
+    return text.removeprefix("```").removeprefix("json").removesuffix("```") if text.startswith("```") else text

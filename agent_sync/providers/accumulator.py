@@ -1,0 +1,101 @@
+"""Chunks in, one `AssistantMessage` out, whole or cut."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from agent_sync.chunks import Chunk, Finish, ModelChosen, ReasoningDelta, TextDelta, ToolCallDelta, UsageReport
+from agent_sync.history.reading import read_tool_call
+from agent_sync.jsontext import well_formed
+from agent_sync.messages import EMPTY_USAGE, AssistantMessage, StopReason, Usage
+from agent_sync.providers.estimate import estimate_request, estimate_text
+from agent_sync.providers.model import Model, ModelRequest
+
+
+@dataclass(slots=True)
+class _Call:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+
+
+class Accumulator:
+    """Fed on the consumer's side, so that it holds exactly what the consumer was given."""
+
+    def __init__(self, model: Model, request: ModelRequest) -> None:
+        self.source = ModelChosen(model.name, model.provider, model.api)
+        self.texts: list[str] = []
+        self.is_spent = False
+        """Set once the whole message has been taken and its usage counted."""
+        self._request = request
+        self._reasoning: list[str] = []
+        self._calls: dict[int, _Call] = {}
+        self._usage: Usage | None = None
+        self._finish: Finish | None = None
+
+    @property
+    def has_output(self) -> bool:
+        """Whether any text, reasoning or tool call has come."""
+        return bool(self.texts or self._reasoning or self._calls)
+
+    def add(self, chunk: Chunk) -> None:
+        """Take the next chunk."""
+        match chunk:
+            case TextDelta():
+                self.texts.append(chunk.text)
+            case ToolCallDelta():
+                call = self._calls.get(chunk.index) or self._calls.setdefault(chunk.index, _Call())
+                call.id = call.id or chunk.id
+                call.name += chunk.name
+                call.arguments.append(chunk.arguments)
+            case ReasoningDelta():
+                self._reasoning.append(chunk.reasoning)
+            case UsageReport():
+                self._usage = chunk.usage
+            case Finish():
+                self._finish = chunk
+            case ModelChosen():
+                self.source, self._usage = chunk, None
+
+    def whole(self) -> AssistantMessage:
+        """The message of a call that ran to its end."""
+        finish = self._finish or Finish()
+        stop_reason = finish.stop_reason
+        calls = []
+        # A call that the token limit or a filter ended may look whole and not be.
+        if stop_reason in ("stop", "tool_use"):
+            calls = [
+                read_tool_call(call.id or f"call_{os.urandom(8).hex()}", call.name, "".join(call.arguments))
+                for call in self._calls.values()
+            ]
+            stop_reason = "tool_use" if calls else "stop"
+        usage = self._usage or self._estimate_usage()
+        return self._message(stop_reason=stop_reason, tool_calls=tuple(calls), usage=usage, replay=finish.replay)
+
+    def cut(self, stop_reason: StopReason, error_message: str | None) -> AssistantMessage:
+        """The message of a call that was cancelled or failed: its text, and none of its tool calls."""
+        may_be_billed = self.has_output or self._usage or (stop_reason == "aborted" and self._request.status.sent)
+        usage = self._estimate_usage() if may_be_billed else EMPTY_USAGE
+        return self._message(stop_reason=stop_reason, error_message=error_message, usage=usage)
+
+    def _message(self, **fields: Any) -> AssistantMessage:
+        return AssistantMessage.trusted(
+            text=well_formed("".join(self.texts)),
+            reasoning=well_formed("".join(self._reasoning)),
+            model=self.source.name,
+            provider=self.source.provider,
+            api=self.source.api,
+            **fields,
+        )
+
+    def _estimate_usage(self) -> Usage:
+        known = self._usage or EMPTY_USAGE
+        arguments = (piece for call in self._calls.values() for piece in call.arguments)
+        output = estimate_text("".join([*self.texts, *self._reasoning, *arguments]))
+        return known.replace(
+            input_tokens=known.input_tokens or estimate_request(self._request),
+            output_tokens=max(known.output_tokens, output),
+            estimated=True,
+        )

@@ -1,0 +1,94 @@
+"""One model call: the model runs on a worker, and the caller waits for its chunks or for the cancel."""
+
+from __future__ import annotations
+
+import queue
+from collections.abc import Generator
+from math import inf
+from typing import Protocol
+
+from agent_sync.cancellation.token import CancellationToken
+from agent_sync.cancellation.workers import receive, spawn
+from agent_sync.chunks import Chunk
+from agent_sync.providers.model import Model, ModelRequest
+
+_WINDOW = 512  # the worker reads at most two windows of chunks ahead
+_WINDOW_END = object()
+_END = object()
+
+
+class Alarm(Protocol):
+    """Whoever wants control back at `wake_at` on the monotonic clock, even if the model is silent."""
+
+    wake_at: float
+
+
+class ModelCall:
+    """Iterate `chunks()`, then look at `error`. Leaving early hangs up."""
+
+    def __init__(self, model: Model, request: ModelRequest, token: CancellationToken) -> None:
+        self.error: BaseException | None = None
+        self._model, self._request = model, request
+        self._token = CancellationToken(token)
+        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._credits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        request.status.on_retry = self._inbox.put
+
+    def chunks(self, alarm: Alarm | None = None) -> Generator[Chunk | None, None, None]:
+        """Yield chunks, and None when the alarm is due. Raises `AbortError` on a cancel, and nothing for a failure."""
+        token, inbox = self._token, self._inbox
+        unsubscribe = token.on_cancellation_requested(self._wake_both_sides)
+        finished = False
+        try:
+            self._start()
+            while not token.is_cancellation_requested:
+                item = receive(inbox, alarm.wake_at if alarm else inf) if inbox.empty() else inbox.get()
+                if item is _WINDOW_END:
+                    self._credits.put(None)
+                elif token.is_cancellation_requested:
+                    break
+                elif item is _END:
+                    finished = True
+                    return
+                else:
+                    yield item  # type: ignore[misc]
+            token.raise_if_cancelled()
+        finally:
+            if not finished:
+                token.cancel("closed")
+            unsubscribe()
+
+    def _start(self) -> None:
+        self._credits.put(None)
+        try:
+            spawn(self._read_model)
+        except RuntimeError as error:  # the process is out of threads
+            self.error = error
+            self._inbox.put(_END)
+
+    def _wake_both_sides(self) -> None:
+        self._inbox.put(_END)
+        self._credits.put(None)
+
+    def _read_model(self) -> None:
+        token, put = self._token, self._inbox.put
+        try:
+            token.raise_if_cancelled()
+            chunks = self._model.stream(self._request, token)
+            try:
+                for count, chunk in enumerate(chunks, 1):
+                    if not isinstance(chunk, Chunk):
+                        raise TypeError(f"A model must yield chunks such as TextDelta, not {type(chunk).__name__}.")
+                    put(chunk)
+                    if not count % _WINDOW:
+                        put(_WINDOW_END)
+                        self._credits.get()
+                    if token.is_cancellation_requested:
+                        break
+            finally:
+                if close := getattr(chunks, "close", None):
+                    close()
+        except BaseException as error:
+            if not token.is_cancellation_requested:
+                self.error = error
+        put(_END)

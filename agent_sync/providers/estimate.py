@@ -1,0 +1,39 @@
+"""Rough token counts, for calls whose real usage never arrived."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from agent_sync.jsontext import encode_json
+from agent_sync.messages import Message
+from agent_sync.providers.model import ModelRequest
+
+_BYTES_PER_TOKEN = 4
+_TOKENS_PER_MESSAGE = 4
+_TOKENS_PER_MEDIA = 1000
+
+
+def estimate_text(text: str) -> int:
+    """Tokens in `text`. Counting UTF-8 bytes allows for scripts that take a token for most characters."""
+    size = len(text) if text.isascii() else len(text.encode(errors="replace"))
+    return -(-size // _BYTES_PER_TOKEN)
+
+
+def estimate_messages(messages: Iterable[Message]) -> int:
+    """Tokens in messages."""
+    total = 0
+    for message in messages:
+        total += _TOKENS_PER_MESSAGE + estimate_text(message.text)
+        if message.role == "assistant":
+            total += (
+                sum(len(encode_json([call.name, call.arguments])) for call in message.tool_calls) // _BYTES_PER_TOKEN
+            )
+        elif message.role == "user" or message.role == "tool":
+            total += _TOKENS_PER_MEDIA * len(message.media)
+    return total
+
+
+def estimate_request(request: ModelRequest) -> int:
+    """Input tokens of a request."""
+    tools = len(encode_json([(tool.name, tool.description, tool.parameters) for tool in request.tools]))
+    return estimate_text(request.instructions or "") + estimate_messages(request.messages) + tools // _BYTES_PER_TOKEN

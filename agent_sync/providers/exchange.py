@@ -1,0 +1,152 @@
+"""One attempt at a model call over HTTP: send, watch, decode, and turn every fault into a typed error."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+from math import inf
+from time import monotonic
+
+from requests.exceptions import ConnectTimeout, SSLError
+from urllib3 import BaseHTTPResponse
+
+from agent_sync.cancellation.token import CancellationToken
+from agent_sync.chunks import Chunk
+from agent_sync.errors import AbortError, BrokenStreamError, ProviderError, ProviderTimeoutError
+from agent_sync.jsontext import decode_json
+from agent_sync.providers.address import BaseUrl
+from agent_sync.providers.faults import MAX_ERROR_BYTES, http_error, redact
+from agent_sync.providers.model import CallStatus
+from agent_sync.providers.wire import Auth, WireFormat
+from agent_sync.transport.client import NETWORK_ERRORS, Client, drain, read_body
+from agent_sync.transport.line import Line
+from agent_sync.transport.watchdog import Watchdog
+
+_REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A server, and all that is needed to talk to it."""
+
+    provider: str
+    wire: WireFormat = field(repr=False)
+    base_url: BaseUrl = field(repr=False)
+    auth: Auth = field(repr=False)
+    headers: Mapping[str, str] = field(repr=False)
+    client: Client = field(repr=False)
+    connect_timeout: float
+    first_output_timeout: float
+    idle_timeout: float
+
+
+class Exchange:
+    """One request and its response."""
+
+    def __init__(self, endpoint: Endpoint, url: str, body: bytes, token: CancellationToken, status: CallStatus) -> None:
+        self._endpoint, self._url, self._body, self._token, self._status = endpoint, url, body, token, status
+        self._response: BaseHTTPResponse | None = None
+        self._credentials: Mapping[str, str] = {}
+        self._has_output = False
+
+    def chunks(self) -> Generator[Chunk, None, None]:
+        """The decoded answer. Closing this generator hangs up."""
+        try:
+            self._credentials = self._endpoint.auth(self._url, self._body)
+            fault = yield from self._converse()
+        except ProviderError as error:
+            fault = error
+        if fault:
+            # Raised outside the handler, so that no chained error carries the request and its key.
+            raise self._describe(fault)
+
+    def _converse(self) -> Generator[Chunk, None, ProviderError | None]:
+        endpoint, idle_timeout = self._endpoint, self._endpoint.idle_timeout
+        self._token.raise_if_cancelled()
+        line = Line(self._token, endpoint.connect_timeout, self._status.mark_sent)
+        watchdog = Watchdog(line.token, endpoint.first_output_timeout, idle_timeout)
+        try:
+            headers = {**endpoint.headers, **self._credentials}
+            response = self._response = endpoint.client.post(line, self._url, headers, self._body)
+            for chunk in self._decode(response):
+                if chunk.is_output:
+                    self._has_output = True
+                    watchdog.due = inf  # time spent waiting for a slow consumer is not the model's
+                    yield chunk
+                    watchdog.due = monotonic() + idle_timeout
+                else:
+                    yield chunk
+            drain(response)
+        except (ProviderError, AbortError, *NETWORK_ERRORS, *_MALFORMED) as error:
+            self._token.raise_if_cancelled()
+            return self._stalled() if line.token.is_cancellation_requested else self._typed(error)
+        finally:
+            watchdog.stop()
+            line.close()
+            if self._response is not None:
+                self._response.close()
+                self._response.release_conn()
+        return None
+
+    def _decode(self, response: BaseHTTPResponse) -> Iterator[Chunk]:
+        if response.status >= 300:
+            raise http_error(response.status, response.headers, _read_error_body(response))
+        content_type = response.headers.get("content-type", "").lower()
+        if "html" in content_type:
+            raise ProviderError(f"{self._endpoint.base_url} answered with an HTML page; check base_url.")
+        body = read_body(response)
+        if "json" not in content_type:
+            return self._endpoint.wire.decode_stream(body)
+        return self._endpoint.wire.decode_whole(decode_json(b"".join(body)))
+
+    def _stalled(self) -> ProviderError:
+        setting = "idle_timeout" if self._has_output else "first_output_timeout"
+        seconds = getattr(self._endpoint, setting)
+        return ProviderTimeoutError(
+            f"The model gave no output for {seconds:g} seconds; raise {setting} if it needs more."
+        )
+
+    def _typed(self, error: Exception) -> ProviderError:
+        url = self._endpoint.base_url
+        if isinstance(error, ProviderError):
+            error.__context__ = None
+            return error
+        if not isinstance(error, NETWORK_ERRORS):
+            return BrokenStreamError(f"The answer is not in the {self._endpoint.wire.api} format ({error!r:.200}).")
+        cause = _root_cause(error)
+        if self._response is not None:
+            return BrokenStreamError(f"The connection broke before the answer ended ({cause}).", retryable=True)
+        if isinstance(error, ConnectTimeout):
+            return ProviderTimeoutError(f"Connecting to {url} timed out; check base_url.", retryable=True)
+        if isinstance(error, SSLError) and "EOF" not in cause:
+            return ProviderError(f"TLS with {url} failed ({cause}); check base_url and REQUESTS_CA_BUNDLE.")
+        return ProviderError(f"Cannot reach {url} ({cause}); check base_url and that the server is up.", retryable=True)
+
+    def _describe(self, error: ProviderError) -> ProviderError:
+        endpoint = self._endpoint
+        error.provider = endpoint.provider
+        if self._response is not None:
+            error.status_code = self._response.status
+            error.request_id = next(filter(None, map(self._response.headers.get, _REQUEST_ID_HEADERS)), None)
+        own = [
+            value
+            for name, value in endpoint.headers.items()
+            if any(w in name.lower() for w in ("auth", "key", "token"))
+        ]
+        values = [*self._credentials.values(), *own]
+        redact(error, [*(value.rpartition(" ")[2] for value in values), *endpoint.base_url.secrets])
+        return error
+
+
+def _read_error_body(response: BaseHTTPResponse) -> str:
+    try:
+        return response.read(MAX_ERROR_BYTES, decode_content=True).decode(errors="replace")
+    except NETWORK_ERRORS:
+        return ""  # the status alone says enough
+
+
+def _root_cause(error: BaseException) -> str:
+    while deeper := error.__cause__ or error.__context__:
+        error = deeper
+    return str(error) or type(error).__name__

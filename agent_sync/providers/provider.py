@@ -1,0 +1,183 @@
+"""A provider, and the models that it serves."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, fields
+from math import inf
+from typing import Any
+
+from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
+from agent_sync.checks import check_seconds
+from agent_sync.chunks import Chunk, RetryNotice
+from agent_sync.errors import ProviderError
+from agent_sync.history.mending import mend, outgoing
+from agent_sync.history.reading import MessageLike, read_messages
+from agent_sync.jsontext import encode_json
+from agent_sync.messages import AssistantMessage
+from agent_sync.providers.accumulator import Accumulator
+from agent_sync.providers.address import BaseUrl, clean_headers
+from agent_sync.providers.call import ModelCall
+from agent_sync.providers.exchange import Endpoint, Exchange
+from agent_sync.providers.model import Model, ModelRequest, ToolSpec
+from agent_sync.providers.wire import Auth, ModelSettings, WireFormat
+from agent_sync.transport.client import Client
+from agent_sync.transport.retry import Retry
+
+_HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity", "User-Agent": "agent-sync-sdk"}
+
+
+class Provider:
+    """A model server. Make one with `create_provider`, and share it between threads."""
+
+    def __init__(
+        self,
+        name: str,
+        wire: WireFormat,
+        base_url: str,
+        auth: Auth,
+        *,
+        headers: Mapping[str, str] | None = None,
+        retry: Retry = Retry(),
+        stream: bool = True,
+        connect_timeout: float | None = 10,
+        first_output_timeout: float | None = 600,
+        idle_timeout: float | None = 300,
+    ) -> None:
+        if not isinstance(retry, Retry):
+            raise TypeError(f"retry must be a Retry, such as Retry(max_retries=2), not {retry!r}.")
+        check_seconds("connect_timeout", connect_timeout)
+        check_seconds("first_output_timeout", first_output_timeout)
+        check_seconds("idle_timeout", idle_timeout)
+        url = BaseUrl(base_url)
+        self.name, self.retry, self.streams = name, retry, stream
+        self.endpoint = Endpoint(
+            provider=name,
+            wire=wire,
+            base_url=url,
+            auth=auth,
+            headers=_HEADERS | url.headers | clean_headers(headers),
+            client=Client(str(url)),
+            connect_timeout=min(inf if connect_timeout is None else connect_timeout, 86400),
+            first_output_timeout=inf if first_output_timeout is None else first_output_timeout,
+            idle_timeout=inf if idle_timeout is None else idle_timeout,
+        )
+
+    def model(self, name: str, **settings: Any) -> HttpModel:
+        """A model of this provider. `settings` are the fields of `ModelSettings`, such as `temperature`."""
+        if not isinstance(name, str) or not name.strip():
+            raise ValueError(f"A model needs a name, not {name!r}.")
+        known = [setting.name for setting in fields(ModelSettings)]
+        if unknown := [setting for setting in settings if setting not in known]:
+            raise TypeError(f"{unknown[0]} is not a model setting; use {', '.join(known)}.")
+        return HttpModel(name.strip(), self, ModelSettings(**settings))
+
+    def complete(
+        self,
+        *,
+        model: str,
+        messages: Iterable[MessageLike],
+        tools: Sequence[ToolSpec] = (),
+        cancellation_token: TokenLike | None = None,
+        **settings: Any,
+    ) -> AssistantMessage:
+        """One whole answer, with no agent. Raises `AbortError` if cancelled, and `ProviderError` if it fails."""
+        return complete(self.model(model, **settings), _request(messages, tools), cancellation_token)
+
+    def complete_stream(
+        self,
+        *,
+        model: str,
+        messages: Iterable[MessageLike],
+        tools: Sequence[ToolSpec] = (),
+        cancellation_token: TokenLike | None = None,
+        **settings: Any,
+    ) -> Generator[Chunk, None, None]:
+        """As `complete`, chunk by chunk. Leaving early hangs up."""
+        token = CancellationToken(cancellation_token, ambient_token.get())
+        return _chunks(self.model(model, **settings), _request(messages, tools), token)
+
+    def __repr__(self) -> str:
+        return f"<Provider {self.name} at {self.endpoint.base_url}>"
+
+
+@dataclass(frozen=True)
+class HttpModel:
+    """A `Model` behind a `Provider`."""
+
+    name: str
+    served_by: Provider
+    settings: ModelSettings = field(repr=False)
+
+    @property
+    def provider(self) -> str:
+        """The provider's name, as given to `create_provider`."""
+        return self.served_by.name
+
+    @property
+    def api(self) -> str:
+        """The wire format."""
+        return self.served_by.endpoint.wire.api
+
+    def stream(self, request: ModelRequest, token: CancellationToken) -> Iterator[Chunk]:
+        """Retry until there is output, and never after: two attempts must not be spliced."""
+        request.status.sent = False
+        endpoint, streams = self.served_by.endpoint, self.served_by.streams
+        url = endpoint.base_url.join(endpoint.wire.path(self.name, streams))
+        payload = endpoint.wire.encode(self.name, request, self.settings, streams)
+        body = encode_json(_merge(payload, self.settings.extra_body or {}))
+        del payload
+
+        def read_to_first_output() -> tuple[list[Chunk], Generator[Chunk, None, None]]:
+            head, rest = [], Exchange(endpoint, url, body, token, request.status).chunks()
+            for chunk in rest:
+                head.append(chunk)
+                if chunk.is_output:
+                    break
+            return head, rest
+
+        def announce(attempt: int, delay: float, error: ProviderError) -> None:
+            request.status.on_retry(RetryNotice(attempt, delay, str(error)))
+
+        head, rest = self.served_by.retry.call(read_to_first_output, token, announce)
+        with closing(rest):
+            yield from head
+            yield from rest
+
+
+def complete(model: Model, request: ModelRequest, cancellation_token: TokenLike | None = None) -> AssistantMessage:
+    """Ask any model for one whole answer."""
+    answer = Accumulator(model, request)
+    with closing(_chunks(model, request, CancellationToken(cancellation_token, ambient_token.get()))) as chunks:
+        for chunk in chunks:
+            answer.add(chunk)
+    return answer.whole()
+
+
+def _chunks(model: Model, request: ModelRequest, token: CancellationToken) -> Generator[Chunk, None, None]:
+    token.raise_if_cancelled()
+    call = ModelCall(model, request, token)
+    yield from call.chunks()  # type: ignore[misc]  # None comes only with an alarm
+    if call.error:
+        raise call.error
+
+
+def _request(messages: Iterable[MessageLike], tools: Sequence[ToolSpec]) -> ModelRequest:
+    sendable = outgoing(mend(read_messages(messages, "messages")))
+    if not sendable:
+        raise ValueError("messages holds nothing to send; pass at least one message with content.")
+    return ModelRequest(sendable, tools=tools)
+
+
+def _merge(body: dict[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects merge key by key, and None removes a key."""
+    merged = dict(body)
+    for key, value in extra.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, Mapping) and isinstance(merged.get(key), dict):
+            merged[key] = _merge(merged[key], value)
+        else:
+            merged[key] = value
+    return merged

@@ -1,0 +1,90 @@
+"""The replies that a scripted model or server plays."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+RequestT = TypeVar("RequestT")
+
+End = Literal["finish", "length", "stall", "eof", "drop"]
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One scripted answer. `say`, `call`, `refuse` and `silence` make the common ones."""
+
+    texts: Sequence[str] = ()
+    calls: Sequence[tuple[str, str]] = ()
+    """Each call's name, and its arguments as JSON text."""
+    reasoning: Sequence[str] = ()
+    end: End = "finish"
+    """After the last delta: finish, meet the token limit, go silent, end the body early, or drop the connection."""
+    gap: float = 0
+    """Seconds between deltas."""
+    input_tokens: int = 10
+    output_tokens: int = 5
+    status: int | None = 200
+    """None sends no headers at all."""
+    headers: Mapping[str, str] = field(default_factory=dict)
+    raw: Sequence[bytes] | None = None
+    """Pieces of a body to send as they are."""
+
+
+def say(*texts: str, calls: Iterable[tuple[str, Mapping[str, Any] | str]] = (), **options: Any) -> Reply:
+    """Stream `texts`, one delta each, then make `calls`. `options` are fields of `Reply`."""
+    written = [(name, arguments if isinstance(arguments, str) else json.dumps(arguments)) for name, arguments in calls]
+    return Reply(texts, written, **options)
+
+
+def call(name: str, /, **arguments: Any) -> Reply:
+    """Call one tool."""
+    return say(calls=[(name, arguments)])
+
+
+def refuse(
+    status: int, message: str = "Refused by the script.", headers: Mapping[str, str] | None = None, **error: Any
+) -> Reply:
+    """Answer with an HTTP error. `error` adds fields, such as `code`, to its body."""
+    body = json.dumps({"error": {"message": message, **error}}).encode()
+    return Reply(status=status, raw=[body], headers={"Content-Type": "application/json", **(headers or {})})
+
+
+def silence() -> Reply:
+    """Take the request and send nothing, until the client hangs up."""
+    return Reply(status=None, end="stall")
+
+
+class Script(Generic[RequestT]):
+    """Replies in order. Text stands for `say(text)`; a function of the request answers all that remain."""
+
+    def __init__(self, *replies: Reply | str | Callable[[RequestT], Reply | str]) -> None:
+        self.requests: list[RequestT] = []
+        """Every request so far."""
+        self._replies = deque(replies)
+        self._changed = threading.Condition()
+
+    def script(self, *replies: Reply | str | Callable[[RequestT], Reply | str]) -> None:
+        """Add replies."""
+        self._replies.extend(replies)
+
+    def wait_for_request(self, number: int = 1, timeout: float = 10) -> RequestT:
+        """Wait for request `number`, counted from 1, and return it."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: len(self.requests) >= number, timeout):
+                raise TimeoutError(f"Request {number} has not come within {timeout} seconds.")
+            return self.requests[number - 1]
+
+    def _reply_to(self, request: RequestT) -> Reply:
+        with self._changed:
+            self.requests.append(request)
+            self._changed.notify_all()
+            if not self._replies:
+                return refuse(400, f"The script has no reply left for request {len(self.requests)}.")
+            entry = self._replies[0] if callable(self._replies[0]) else self._replies.popleft()
+        reply = entry(request) if callable(entry) else entry
+        return say(reply) if isinstance(reply, str) else reply

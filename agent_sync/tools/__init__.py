@@ -1,0 +1,1 @@
+"""From a typed function to a schema, a validated call and a result."""

@@ -1,0 +1,128 @@
+"""A function's parameters, as a JSON Schema for the model and a validator for what it sends."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from agent_sync.errors import ToolError
+from agent_sync.jsontext import encode_json
+from agent_sync.tools.context import ToolContext
+from agent_sync.tools.docstring import read_docstring
+
+_MOST_PROBLEMS = 10
+_STRICT = ConfigDict(extra="forbid")
+
+
+class UntitledSchema(GenerateJsonSchema):
+    """Leaves out the titles that only repeat a field's name, and cost tokens."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+class Signature:
+    """The parameters of one function. It holds no reference to the function."""
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        source = _source_of(function)
+        if inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source):
+            raise TypeError(f"{name} cannot be a tool because it is async; use a plain def.")
+        if inspect.isgeneratorfunction(source):
+            raise TypeError(f"{name} cannot be a tool because it yields; return a value, and use ctx.progress().")
+        parameters = dict(inspect.signature(function).parameters)
+        if isinstance(function, functools.partial):  # what the program has bound is not the model's to change
+            parameters = {key: value for key, value in parameters.items() if key not in function.keywords}
+        first = next(iter(parameters.values()), None)
+        self.needs_instance = bool(first and first.name in ("self", "cls"))
+        if first and self.needs_instance:
+            del parameters[first.name]
+
+        self.description, described = read_docstring(inspect.getdoc(source), parameters)
+        self._context_names: list[str] = []
+        self._names: dict[str, str] = {}
+        model_fields: dict[str, Any] = {}
+        for parameter in parameters.values():
+            annotation = _annotation(source, parameter, name)
+            if ToolContext in (annotation, *typing.get_args(annotation)):
+                self._context_names.append(parameter.name)
+                continue
+            # Fields get neutral names, since a parameter may be called `json`, `copy` or `_id`.
+            key = f"p{len(model_fields)}"
+            self._names[key] = parameter.name
+            default = ... if parameter.default is parameter.empty else parameter.default
+            model_fields[key] = (Annotated[annotation, Field(alias=parameter.name)], default)
+        try:
+            self._model = create_model(name, __config__=_STRICT, **model_fields)
+            self.schema: dict[str, Any] = self._model.model_json_schema(schema_generator=UntitledSchema)
+        except Exception as error:
+            cause = str(error).partition("\n")[0].partition(". ")[0]
+            raise TypeError(f"{name} cannot be a tool ({cause}); use types that JSON can express.") from error
+        del self.schema["title"]
+        for key, text in described.items():
+            if text and key in self.schema["properties"]:
+                self.schema["properties"][key].setdefault("description", text)
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Typed keywords, sharing nothing with the transcript. Raises `ToolError` with what the model must fix."""
+        try:
+            values = self._model.model_validate_json(encode_json(arguments))
+        except ValidationError as error:
+            raise ToolError(f"Invalid arguments; the tool did not run. {describe_problems(error)}") from None
+        # pydantic passes over an unknown key that is a field's own name.
+        if unknown := arguments.keys() & self._names.keys() - self._names.values():
+            raise ToolError(f"Invalid arguments; the tool did not run. {min(unknown)}: Extra inputs are not permitted")
+        return {self._names[key]: value for key, value in vars(values).items()}
+
+    def context_keywords(self, ctx: ToolContext) -> dict[str, ToolContext]:
+        """The parameters that are hidden from the model."""
+        return dict.fromkeys(self._context_names, ctx)
+
+
+_known: weakref.WeakKeyDictionary[Any, Signature] = weakref.WeakKeyDictionary()
+
+
+def signature_of(function: Callable[..., Any], name: str) -> Signature:
+    """Cached, so that an agent made for each request does not build its schemas again."""
+    plain = function.__func__ if inspect.ismethod(function) else function
+    if not inspect.isfunction(plain):
+        return Signature(function, name)
+    if plain not in _known:
+        _known[plain] = Signature(function, name)
+    return _known[plain]
+
+
+def describe_problems(error: ValidationError) -> str:
+    """A validation error in a form that a model can act on."""
+    problems = error.errors(include_url=False, include_input=False)[:_MOST_PROBLEMS]
+    return "; ".join(": ".join(filter(None, (".".join(map(str, p["loc"])), p["msg"]))) for p in problems)
+
+
+def _source_of(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function if inspect.isroutine(function) or inspect.isclass(function) else function.__call__
+
+
+def _annotation(source: Any, parameter: inspect.Parameter, name: str) -> Any:
+    problem = f"{name} cannot be a tool because its parameter {parameter.name!r}"
+    if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+        raise TypeError(f"{problem} is {parameter.kind.description}; use named parameters.")
+    if parameter.annotation is parameter.empty:
+        raise TypeError(f"{problem} has no type; annotate it, like {parameter.name}: str.")
+    original = inspect.unwrap(source)
+    scope = getattr(original, "__globals__", None) or vars(sys.modules[original.__module__])
+    holder = types.SimpleNamespace(__annotations__={"value": parameter.annotation})
+    try:
+        return typing.get_type_hints(holder, scope, include_extras=True)["value"]
+    except NameError as error:
+        raise TypeError(f"{problem} has an unknown type ({error}); define or import it at module level.") from None

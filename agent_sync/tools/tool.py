@@ -1,0 +1,178 @@
+"""Tools, and the decorator that makes one from a function."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+from pydantic_core import to_json
+
+from agent_sync.checks import check_seconds
+from agent_sync.jsontext import encode_json, well_formed
+from agent_sync.messages import Media, ToolCall, ToolResultMessage, join_parts
+from agent_sync.tools.context import ToolContext
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+Approval = bool | Callable[[ToolCall], bool]
+
+
+class Tool:
+    """Something that a model can call. Subclass it for a tool whose schema does not come from a function."""
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        parameters: dict[str, Any],
+        *,
+        parallel: bool = False,
+        timeout: float | None = None,
+        needs_approval: Approval = False,
+    ) -> None:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name):
+            raise ValueError(
+                f"{name!r} cannot be a tool's name; pass name= with up to 64 ASCII letters, digits, _ or -."
+            )
+        check_seconds("timeout", timeout)
+        if not (isinstance(needs_approval, bool) or callable(needs_approval)):
+            raise TypeError(f"needs_approval must be a bool or a function of the call, not {needs_approval!r}.")
+        self.name, self.description, self.parameters = name, description, parameters
+        self.parallel, self.timeout, self.needs_approval = parallel, timeout, needs_approval
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that `execute` will get. Raise `ToolError` to send the call back to the model."""
+        return copy.deepcopy(arguments)
+
+    def execute(self, arguments: dict[str, Any], ctx: ToolContext) -> Any:
+        """Do the work, and return text, `Media`, or data that becomes JSON."""
+        raise NotImplementedError
+
+    def steps(self, arguments: dict[str, Any], ctx: ToolContext) -> Generator[None, None, Any]:
+        """`execute`, for a tool that yields now and then so that a `stream` can pass on its events meanwhile."""
+        return self.execute(arguments, ctx)
+        yield
+
+    def __repr__(self) -> str:
+        return f"<Tool {self.name}>"
+
+
+class FunctionTool(Tool, Generic[P, R]):
+    """A typed function as a tool. It can still be called as that function."""
+
+    def __init__(
+        self, function: Callable[P, R], name: str | None = None, description: str | None = None, **options: Any
+    ) -> None:
+        from agent_sync.tools.signature import signature_of  # an agent with no tools never loads the schema builder
+
+        if not callable(function):
+            raise TypeError(f"{function!r} cannot be a tool; pass a function, and any options by keyword.")
+        named = function.func if isinstance(function, functools.partial) else function
+        name = name or getattr(named, "__name__", type(named).__name__)
+        functools.update_wrapper(self, function, updated=())
+        self.function = function
+        self._signature = signature_of(function, str(name))
+        super().__init__(str(name), description or self._signature.description, self._signature.schema, **options)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> FunctionTool[..., R]:
+        if instance is None or not self.lacks_instance:
+            return self
+        bound = copy.copy(self)
+        bound.function = self.function.__get__(instance, owner)
+        return bound
+
+    @property
+    def lacks_instance(self) -> bool:
+        """Whether it is a method that was taken from its class."""
+        return self._signature.needs_instance and not inspect.ismethod(self.function)
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return self._signature.validate(arguments)
+
+    def execute(self, arguments: dict[str, Any], ctx: ToolContext) -> Any:
+        function: Callable[..., Any] = self.function
+        return function(**arguments, **self._signature.context_keywords(ctx))
+
+
+ToolLike = Tool | Callable[..., Any]
+
+
+@overload
+def tool(
+    function: Callable[P, R],
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    parallel: bool = False,
+    timeout: float | None = None,
+    needs_approval: Approval = False,
+) -> FunctionTool[P, R]: ...
+
+
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    parallel: bool = False,
+    timeout: float | None = None,
+    needs_approval: Approval = False,
+) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+
+
+def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Make a tool of a typed function; its schema comes from the signature and the docstring.
+
+    `parallel` moves it to a worker thread. `timeout` cancels its `ctx.token`, not the run. `needs_approval`,
+    a bool or a function of the call, pauses the run for a person's decision.
+    """
+    return functools.partial(FunctionTool, **options) if function is None else FunctionTool(function, **options)
+
+
+def as_tools(items: Iterable[ToolLike]) -> tuple[Tool, ...]:
+    """Tools from tools and plain functions, with no name used twice."""
+    if isinstance(items, (str, Mapping)) or not isinstance(items, Iterable):
+        raise TypeError(f"tools must be a list of functions, not {type(items).__name__}.")
+    tools: dict[str, Tool] = {}
+    for item in items:
+        made = item if isinstance(item, Tool) else FunctionTool(item)
+        if isinstance(made, FunctionTool) and made.lacks_instance:
+            raise TypeError(f"{made.name} is a method; take it from an instance, not from its class.")
+        if made.name in tools:
+            raise ValueError(f"Two tools are named {made.name!r}; rename one with @tool(name=).")
+        tools[made.name] = made
+    return tuple(tools.values())
+
+
+def result_of(call: ToolCall, value: Any) -> ToolResultMessage:
+    """The message for what a tool returned."""
+    parts = value if isinstance(value, (list, tuple)) else [value]
+    if any(type(part) is Media for part in parts):
+        text, media = join_parts([part if isinstance(part, Media) else _as_text(part) for part in parts])
+    else:
+        text, media = _as_text(value), ()
+    return ToolResultMessage.trusted(tool_call_id=call.id, tool_name=call.name, text=text, media=media)
+
+
+def _as_text(value: Any) -> str:
+    if value is None or isinstance(value, str):
+        return well_formed("".join(value or "") if type(value) is not str else value)
+    try:
+        return to_json(value, fallback=_simplify).decode()
+    except ValueError:
+        return encode_json(value).decode()
+
+
+def _simplify(value: Any) -> Any:
+    if hasattr(value, "keys"):
+        return {key: value[key] for key in value.keys()}  # noqa: SIM118 - a database row iterates over its values
+    return list(value) if isinstance(value, Iterable) else str(value)

@@ -1,0 +1,1 @@
+"""HTTP that can be hung up, written once for every provider."""

@@ -1,0 +1,170 @@
+"""A requests adapter whose connections hand their sockets to a `Line`. All our urllib3 hooks are here."""
+
+from __future__ import annotations
+
+import http.client
+import queue
+import socket
+import sys
+from contextvars import ContextVar
+from functools import cache, partial
+from typing import Any
+
+from requests import PreparedRequest, Response
+from requests.adapters import HTTPAdapter
+from urllib3 import HTTPConnectionPool, PoolManager
+from urllib3.connection import HTTPConnection
+from urllib3.exceptions import ConnectTimeoutError, NameResolutionError, NewConnectionError
+from urllib3.util.connection import allowed_gai_family
+
+from agent_sync.cancellation.token import CancellationToken, call_on_worker
+from agent_sync.cancellation.workers import is_interrupt
+from agent_sync.errors import AbortError
+from agent_sync.transport.line import Line
+
+_sending: ContextVar[Line] = ContextVar("agent_sync_line")
+
+
+class HangUpAdapter(HTTPAdapter):
+    """Sends a request on a `Line`."""
+
+    def send_on(self, line: Line, request: PreparedRequest, **options: Any) -> Response:
+        """As `send`, but a cancel of the line's token shuts the socket in any phase."""
+        reset = _sending.set(line)
+        try:
+            return HTTPAdapter.send(self, request, **options)
+        finally:
+            _sending.reset(reset)
+
+    def init_poolmanager(self, *args: Any, **options: Any) -> None:
+        super().init_poolmanager(*args, **options)
+        _hook(self.poolmanager)
+
+    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
+        return _hook(super().proxy_manager_for(proxy, **options))
+
+
+def _hook(manager: PoolManager) -> PoolManager:
+    pools = manager.pool_classes_by_scheme
+    manager.pool_classes_by_scheme = {scheme: _hooked_pool(pool) for scheme, pool in pools.items()}
+    return manager
+
+
+@cache
+def _hooked_pool(pool: type[HTTPConnectionPool]) -> Any:
+    if pool.QueueCls is _IdleConnections:
+        return pool
+    connection = type(pool.ConnectionCls.__name__, (_Connection, pool.ConnectionCls), {})
+    return type(pool.__name__, (pool,), {"ConnectionCls": connection, "QueueCls": _IdleConnections})
+
+
+class _IdleConnections(queue.LifoQueue[Any]):
+    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
+        # The line lets go before the connection can be taken by another run.
+        if item is not None and item.line is not None:
+            line, item.line = item.line, None
+            if not line.let_go():
+                item.close()
+        super().put(item, block, timeout)
+
+
+class _BatchingResponse(http.client.HTTPResponse):
+    """`read1` returns every whole chunk that has arrived, where the standard one returns a single chunk."""
+
+    def read1(self, n: int = -1) -> bytes:
+        first = super().read1(n)
+        if self.chunk_left != 0 or not first or not self.chunked:
+            return first
+        buffered = self._peek_without_waiting()
+        pieces, taken = [first], 0
+        limit = len(buffered) if n < 0 else min(len(buffered), n - len(first))
+        # Each step takes the CRLF after the last chunk, a size line and its data, so `chunk_left` stays 0.
+        while (size_end := buffered.find(b"\r\n", taken + 2)) > 0:
+            try:
+                end = size_end + 2 + int(buffered[taken + 2 : size_end], 16)
+            except ValueError:
+                break
+            if not size_end + 2 < end <= limit:
+                break
+            pieces.append(buffered[size_end + 2 : end])
+            taken = end
+        if not taken:
+            return first
+        self.fp.read(taken)
+        return b"".join(pieces)
+
+    def _peek_without_waiting(self) -> bytes:
+        # `peek` reads the socket only if the buffer is empty, which `tell` cannot show on a socket.
+        raw = self.fp.raw
+        raw.readinto = _nothing_yet  # type: ignore[method-assign]
+        try:
+            return self.fp.peek()
+        finally:
+            del raw.readinto
+
+
+def _nothing_yet(buffer: object) -> None:
+    return None
+
+
+class _Connection(HTTPConnection):
+    response_class = _BatchingResponse
+    line: Line | None = None
+
+    def request(self, *args: Any, **options: Any) -> None:
+        line = _sending.get()
+        if self.sock is None:
+            self.connect()  # now, so that the connect timeout does not also limit the upload
+        elif self.line is not line:
+            self._attach(line, self.sock)
+        line.token.raise_if_cancelled()
+        if line.on_send:
+            line.on_send()
+        super().request(*args, **options)
+
+    def _attach(self, line: Line, sock: Any) -> None:
+        self.line = line
+        line.hold(sock.fileno())
+
+    def _new_conn(self) -> socket.socket:
+        line = _sending.get()
+        if hasattr(self, "_socks_options"):  # SOCKS dials for itself, out of a cancel's reach
+            sock = super()._new_conn()
+            self._attach(line, sock)
+            return sock
+        timeout = self.timeout if isinstance(self.timeout, (int, float)) else line.connect_timeout
+        failure: OSError = OSError("the name has no address")
+        for family, kind, protocol, _, address in self._resolve(line, timeout):
+            try:
+                return self._dial(line, socket.socket(family, kind, protocol), address, timeout)
+            except OSError as error:
+                if is_interrupt(error):
+                    raise
+                failure = error
+        if isinstance(failure, TimeoutError):
+            raise ConnectTimeoutError(self, f"Connection to {self.host} timed out") from failure
+        raise NewConnectionError(self, f"Failed to establish a new connection: {failure}") from failure
+
+    def _resolve(self, line: Line, timeout: float | None) -> list[Any]:
+        host = self._dns_host.strip("[]")
+        look_up = partial(socket.getaddrinfo, host, self.port, allowed_gai_family(), socket.SOCK_STREAM)
+        try:
+            return call_on_worker(look_up, CancellationToken(line.token, timeout=timeout))
+        except AbortError:
+            line.token.raise_if_cancelled()
+            raise ConnectTimeoutError(self, f"Looking up {host} timed out") from None
+        except (socket.gaierror, UnicodeError) as error:
+            raise NameResolutionError(self.host, self, socket.gaierror(*error.args)) from error
+
+    def _dial(self, line: Line, sock: socket.socket, address: Any, timeout: float | None) -> socket.socket:
+        try:
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # urllib3 drops this behind a proxy
+            sock.settimeout(timeout)
+            self._attach(line, sock)
+            sock.connect(address)
+            line.token.raise_if_cancelled()  # a shutdown just before `connect` does not stop it
+        except BaseException:
+            sock.close()
+            raise
+        sys.audit("http.client.connect", self, self.host, self.port)
+        return sock

@@ -1,0 +1,129 @@
+"""POSTs to model servers, with the costly and the unsafe defaults of requests left out.
+
+There are no cookies and no redirects, either of which could carry one user's data or key elsewhere.
+"""
+
+from __future__ import annotations
+
+import os
+import ssl
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache, lru_cache
+from time import monotonic
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+from requests.structures import CaseInsensitiveDict
+from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, select_proxy
+from urllib3 import BaseHTTPResponse, Timeout
+from urllib3.exceptions import HTTPError
+
+from agent_sync.cancellation.workers import after_fork
+from agent_sync.errors import ProviderError
+from agent_sync.transport.adapter import HangUpAdapter
+from agent_sync.transport.line import Line
+
+MAX_RESPONSE_BYTES = 256 * 2**20
+NETWORK_ERRORS = (OSError, HTTPError)  # every error of requests is an OSError
+
+_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
+_POOL_SIZE = 256
+_READ_BYTES = 65536
+_DRAIN_SECONDS = 0.05
+_NO_TIMEOUT = Timeout(connect=None, read=None)  # the line times the connect, and the watchdog the rest
+
+
+class Client:
+    """The way to one server. Proxy and CA settings are read from the environment once, here."""
+
+    def __init__(self, url: str) -> None:
+        self._proxy = select_proxy(url, get_environ_proxies(url))
+        self._ca_bundle = next(filter(None, map(os.environ.get, _CA_VARIABLES)), DEFAULT_CA_BUNDLE_PATH)
+        self._origin = urlsplit(url)[:2]
+
+    def post(self, line: Line, url: str, headers: Mapping[str, str], body: bytes) -> BaseHTTPResponse:
+        """Send, and return once the headers are in."""
+        request = requests.PreparedRequest()
+        request.method, request.url, request.body = "POST", url, body
+        request.headers = CaseInsensitiveDict(headers)
+        request.headers["Content-Length"] = str(len(body))
+        adapter = _adapter(self._origin, self._proxy, self._ca_bundle)
+        raw: BaseHTTPResponse = adapter.send_on(line, request, stream=True, timeout=_NO_TIMEOUT).raw
+        return raw
+
+
+def read_body(response: BaseHTTPResponse) -> Iterator[bytes]:
+    """The decoded body, each piece as soon as it arrives."""
+    size = 0
+    while piece := response.read1(_READ_BYTES, decode_content=True):
+        size += len(piece)
+        if size > MAX_RESPONSE_BYTES:
+            raise ProviderError(f"The response is larger than the limit of {MAX_RESPONSE_BYTES >> 20} MiB.")
+        yield piece
+
+
+def drain(response: BaseHTTPResponse) -> None:
+    """Wait briefly for the end of a body whose content is complete, so that its connection can be reused."""
+    until = monotonic() + _DRAIN_SECONDS
+    with suppress(*NETWORK_ERRORS):
+        while (sock := getattr(response.connection, "sock", None)) and (left := until - monotonic()) > 0:
+            sock.settimeout(left)
+            if not response.read1(_READ_BYTES, decode_content=True):
+                return
+
+
+@cache
+def _tls_context(ca_bundle: str) -> ssl.SSLContext:
+    from urllib3.util import create_urllib3_context
+
+    context = create_urllib3_context()
+    try:
+        context.load_verify_locations(*((None, ca_bundle) if os.path.isdir(ca_bundle) else (ca_bundle,)))
+    except OSError as error:
+        names = ", ".join(_CA_VARIABLES)
+        raise ProviderError(f"Cannot load the CA bundle {ca_bundle!r} ({error}); check {names}.") from None
+    return context
+
+
+class _OriginAdapter(HangUpAdapter):
+    """Serves one origin, so its pool is looked up once, and shares a TLS context that costs 18 ms to load."""
+
+    def __init__(self, origin: tuple[str, str], proxy: str | None, ca_bundle: str) -> None:
+        super().__init__(pool_maxsize=_POOL_SIZE)
+        self._ca_bundle = ca_bundle
+        self._proxies = {"all": proxy} if proxy else {}
+        self._path_start = len("://".join(origin))
+        probe = requests.PreparedRequest()
+        probe.url = "://".join(origin)
+        self._pool = super().get_connection_with_tls_context(probe, True, self._proxies)
+
+    def build_connection_pool_key_attributes(self, request: Any, verify: Any, cert: Any = None) -> Any:
+        host, options = super().build_connection_pool_key_attributes(request, verify, cert)
+        if host["scheme"] == "https":
+            options["ssl_context"] = _tls_context(self._ca_bundle)
+        return host, options
+
+    def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
+        if proxy.lower().startswith("https:"):
+            options["proxy_ssl_context"] = _tls_context(self._ca_bundle)
+        return super().proxy_manager_for(proxy, **options)
+
+    def get_connection_with_tls_context(self, *args: Any, **options: Any) -> Any:
+        return self._pool
+
+    def cert_verify(self, *args: Any) -> None:
+        """The pool's TLS context verifies."""
+
+    def request_url(self, request: Any, proxies: Any) -> Any:
+        return super().request_url(request, self._proxies) if self._proxies else request.url[self._path_start :]
+
+    def build_response(self, req: Any, resp: Any) -> requests.Response:
+        response = requests.Response.__new__(requests.Response)  # only `raw` is read; a cookie jar is costly
+        response.raw, response.request, response.status_code = resp, req, resp.status
+        return response
+
+
+_adapter = lru_cache(maxsize=64)(_OriginAdapter)
+after_fork(_adapter.cache_clear)

@@ -1,0 +1,43 @@
+"""The output timeouts. Only model output feeds them, so a server that only pings is still hung up."""
+
+from __future__ import annotations
+
+from math import inf
+from time import monotonic
+
+from agent_sync.cancellation.clock import call_at
+from agent_sync.cancellation.token import CancellationToken
+
+STALLED = "stalled"
+
+
+class Watchdog:
+    """Cancels `token` when the monotonic clock passes `due`, which the reader moves with a plain assignment."""
+
+    def __init__(self, token: CancellationToken, first_output_timeout: float, idle_timeout: float) -> None:
+        self.due = monotonic() + first_output_timeout
+        self._token = token
+        self._idle_timeout = idle_timeout
+        self._stopped = False
+        self._look()
+
+    def stop(self) -> None:
+        """Stop watching."""
+        self._stopped = True
+        self.due = inf
+        self._withdraw()
+
+    def _look(self) -> None:
+        now = monotonic()
+        self._withdraw = _nothing
+        if now >= self.due:
+            self._token.cancel(STALLED)
+        elif not self._stopped:
+            # `due` is never moved to less than `idle_timeout` ahead, so this look cannot come late.
+            self._withdraw = call_at(min(self.due, now + self._idle_timeout), self._look)
+            if self._stopped:
+                self._withdraw()
+
+
+def _nothing() -> object:
+    return None

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+from agent_sync.testing import ScriptedServer
+
+# Nothing in this suite may leave the machine, whatever the libraries that it compares with would like.
+os.environ.update(
+    NO_PROXY="127.0.0.1,localhost",
+    no_proxy="127.0.0.1,localhost",
+    AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    LANGSMITH_TRACING="false",
+    LANGCHAIN_TRACING_V2="false",
+)
+
+
+@pytest.fixture
+def server():
+    with ScriptedServer() as running:
+        yield running
