@@ -1,0 +1,87 @@
+"""Transcripts as HTML, for notebooks. Whatever a user, a model or a tool wrote stays text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from html import escape
+
+from agent_sync.jsontext import well_formed
+from agent_sync.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
+
+_LONGEST_FOLD = 10_000  # characters: a notebook's file holds all that it displays
+
+# Inline, and in translucent grey, so that they need no stylesheet and suit light and dark themes.
+_PLAIN = "white-space:pre-wrap;overflow-wrap:anywhere"
+_PROMPT = f"{_PLAIN};margin:.6em 0;padding:.4em .8em;border-radius:.5em;background:#8882"
+_FOLD = "margin:.4em 0;padding:.2em .8em;border-left:3px solid #8886"
+_NOTE = "margin:.4em 0;opacity:.65;font-size:.9em"
+
+
+def transcript_html(messages: Iterable[Message], status: str | None = None) -> str:
+    """The messages with tool calls folded, and `status` unless it is "completed".
+
+    Answers are rendered as Markdown if the `notebook` extra is installed.
+    """
+    listed = list(messages)
+    results = {message.tool_call_id: message for message in listed if message.role == "tool"}
+    blocks: list[str] = []
+    for message in listed:
+        if message.role == "assistant":
+            blocks += _answer(message, results)
+        elif message.role == "user":
+            attachments = [f"[{media.name or media.media_type}]" for media in message.media]
+            blocks.append(_block(_PROMPT, " ".join([message.text, *attachments])))
+        elif message.role != "tool":
+            blocks.append(_fold(getattr(message, "kind", "") or message.role, message.text))
+    # A resumed run's new messages begin with results whose calls were made before the pause.
+    blocks[:0] = [_tool(result.tool_name, "", result) for result in results.values()]
+    if status not in (None, "completed"):
+        blocks.append(_block(_NOTE, f"[{status}]"))
+    return well_formed(f'<div class="agent-sync" style="max-width:52em">{"".join(blocks)}</div>')
+
+
+def _answer(message: AssistantMessage, results: dict[str, ToolResultMessage]) -> Iterator[str]:
+    if message.reasoning:
+        yield _fold("reasoning", message.reasoning)
+    if message.text:
+        yield _renderer()(message.text)
+    if message.stop_reason in ("aborted", "error", "length"):
+        yield _block(_NOTE, "(cut short)")
+    for call in message.tool_calls:
+        yield _tool(call.name, _arguments(call), results.pop(call.id, None))
+
+
+def _arguments(call: ToolCall) -> str:
+    return call.invalid_arguments or json.dumps(call.arguments, ensure_ascii=False, default=str)
+
+
+def _tool(name: str, arguments: str, result: ToolResultMessage | None) -> str:
+    if result is None:
+        return _fold(f"{name} …", arguments)
+    return _fold(f"{name} {'✗' if result.is_error else '✓'}", arguments, result.text)
+
+
+def _fold(title: str, *texts: str) -> str:
+    body = "".join(f'<pre style="{_PLAIN}">{escape(_shorten(text))}</pre>' for text in texts if text)
+    return f'<details style="{_FOLD}"><summary style="cursor:pointer">{escape(title)}</summary>{body}</details>'
+
+
+def _shorten(text: str) -> str:
+    rest = len(text) - _LONGEST_FOLD
+    return f"{text[:_LONGEST_FOLD]}\n[{rest:,} more characters]" if rest > 0 else text
+
+
+def _block(style: str, text: str) -> str:
+    return f'<div style="{style}">{escape(text)}</div>'
+
+
+@cache
+def _renderer() -> Callable[[str], str]:
+    try:
+        from markdown_it import MarkdownIt
+    except ImportError:
+        return lambda text: _block(_PLAIN, text)
+    # No images: a model could be led to put a secret in an address that the browser would fetch unasked.
+    return MarkdownIt("js-default").disable("image").render

@@ -1,0 +1,137 @@
+"""A run as the body of a response."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from time import monotonic
+from typing import Any, Literal, TypedDict
+
+from agent_sync.checks import check_seconds
+from agent_sync.integrations.wsgi.disconnect import DISCONNECTED, watch_client
+from agent_sync.integrations.wsgi.formats import Format, Include
+from agent_sync.loop.inline_stream import InlineStream
+from agent_sync.loop.stream import EventStream
+
+FormatName = Literal["events", "vercel"]
+
+_HEARTBEAT = b":\n\n"
+_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache, no-transform",
+    "Content-Encoding": "identity",  # gzip middleware, which buffers, leaves an encoded response alone
+    "X-Accel-Buffering": "no",  # nginx
+}
+
+
+class SSEOptions(TypedDict, total=False):
+    """The keywords that `sse_response` passes to `sse`."""
+
+    heartbeat: float | None
+    cancel_on_disconnect: bool
+    include: Include
+    format: FormatName
+
+
+def sse(
+    stream: EventStream[Any],
+    *,
+    environ: Mapping[str, Any] | None = None,
+    heartbeat: float | None = 15,
+    cancel_on_disconnect: bool = True,
+    include: Include = (),
+    format: FormatName = "events",
+) -> SSEBody:
+    """A WSGI body of server-sent events. Send its `headers` with it.
+
+    The browser gets `text` events and one `done`; `include` adds "tools", "reasoning", "errors" or Event classes.
+    A departed client is noticed from the socket in `environ`, else by a comment written every `heartbeat` seconds.
+    """
+    if not isinstance(stream, EventStream):
+        raise TypeError(f"sse takes what agent.stream() or agent.start() returns, not {type(stream).__name__}.")
+    check_seconds("heartbeat", heartbeat)
+    if heartbeat == 0:
+        raise ValueError("heartbeat must be above 0 seconds; pass None for no heartbeats.")
+    return SSEBody(stream, _format(format, include), environ or {}, heartbeat, cancel_on_disconnect)
+
+
+def _format(name: FormatName, include: Include) -> Format:
+    if name == "events":
+        return Format(include)
+    if name == "vercel":
+        from agent_sync.integrations.wsgi.vercel import VercelFormat
+
+        return VercelFormat(include)
+    raise ValueError(f"There is no format {name!r}; use 'events' or 'vercel'.")
+
+
+class SSEBody(Iterator[bytes]):
+    """What `sse` returns. It is a class because a generator that never began cannot clean up when closed."""
+
+    def __init__(
+        self,
+        stream: EventStream[Any],
+        format: Format,
+        environ: Mapping[str, Any],
+        heartbeat: float | None,
+        cancel_on_disconnect: bool,
+    ) -> None:
+        self.headers = list({**_HEADERS, **format.headers}.items())
+        """For `start_response`. They keep proxies and middleware from buffering."""
+        self._stream, self._format, self._heartbeat = stream, format, heartbeat
+        self._cancels = cancel_on_disconnect
+        self._runs_here = isinstance(stream, InlineStream)
+        self._client = watch_client(environ) if cancel_on_disconnect else None
+        self._already_seen = _events_seen(environ.get("HTTP_LAST_EVENT_ID", ""), stream.run_id)
+        self._pieces = self._serve()
+
+    def __next__(self) -> bytes:
+        return next(self._pieces)
+
+    def client_left(self) -> None:
+        """Cancel the run, unless it is to outlive its client. Safe from any thread."""
+        if self._cancels:
+            self._stream.cancel(DISCONNECTED)
+
+    def close(self) -> None:
+        """The server calls this when the response has ended, or a write has failed."""
+        self.client_left()
+        self._pieces.close()
+        if self._cancels or self._runs_here:
+            self._stream.close()
+
+    def _serve(self) -> Generator[bytes, None, None]:
+        stop_watching = self._client.on_cancellation_requested(self.client_left) if self._client else lambda: None
+        try:
+            if self._client:
+                self._client.poll()  # a client that left while its request was queued costs no model call
+            with closing(self._stream.iter_events(self._heartbeat)) as events:
+                try:
+                    yield from self._write(events)
+                except GeneratorExit:
+                    if self._runs_here and not self._cancels:
+                        for _ in events:  # no other thread would finish the run
+                            pass
+                    raise
+        finally:
+            stop_watching()
+
+    def _write(self, events: Iterator[Any]) -> Iterator[bytes]:
+        yield _HEARTBEAT  # servers hold the headers until the first bytes
+        run_id, count, written_at = self._stream.run_id.encode(), 0, monotonic()
+        for event in events:
+            piece = b""
+            for frame in self._format.frames(event) if event else ():
+                count += 1
+                if count > self._already_seen:
+                    piece += b"%bid: %b:%d\n\n" % (frame, run_id, count)
+            # Events that the browser is not told of, such as a long reasoning, must not put the heartbeat off.
+            if piece or (self._heartbeat and (event is None or monotonic() - written_at >= self._heartbeat)):
+                yield piece or _HEARTBEAT
+                written_at = monotonic()
+
+
+def _events_seen(last_event_id: str, run_id: str) -> int:
+    """An id from another run counts for nothing, so a view that starts a new run sends all of it."""
+    its_run, _, count = last_event_id.rpartition(":")
+    return int(count) if its_run == run_id and count.isdecimal() and len(count) < 19 else 0

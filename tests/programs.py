@@ -1,0 +1,37 @@
+"""Starting real servers on loopback, and ending them."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def wait_for_port(port, process, timeout=60):
+    until = time.monotonic() + timeout
+    while process.poll() is None and time.monotonic() < until:
+        with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.02)
+    raise RuntimeError(f"{process.args} is not listening on port {port}.")
+
+
+@contextmanager
+def serving(command, port, env=None, **options):
+    """Run `command` from the project's root until the block ends, and then kill it with its children."""
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | (env or {}), start_new_session=True, **options) as leader:
+        try:
+            wait_for_port(port, leader)
+            yield leader
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(leader.pid, signal.SIGKILL)
