@@ -1,0 +1,15 @@
+"""Runs on Celery workers, with the same stream and the same Stop. Celery queues; Redis Streams carry the events."""
+
+from agent_sync.errors import missing_extra
+
+try:
+    import celery  # noqa: F401
+    import redis  # noqa: F401
+except ImportError as error:
+    raise missing_extra("celery", "RemoteAgent") from error
+
+from agent_sync.integrations.celery.errors import AlreadyResumedError, RemoteError, RunLostError, UnknownRunError
+from agent_sync.integrations.celery.remote_agent import RemoteAgent
+from agent_sync.integrations.celery.wire import RemoteEvent
+
+__all__ = ["AlreadyResumedError", "RemoteAgent", "RemoteError", "RemoteEvent", "RunLostError", "UnknownRunError"]

@@ -1,0 +1,63 @@
+"""The errors of remote runs, and how any error crosses the wire."""
+
+from __future__ import annotations
+
+import builtins
+from typing import Any
+
+from agent_sync import errors
+from agent_sync.errors import AgentSyncError
+from agent_sync.loop.model_turn import describe
+
+
+class RunLostError(AgentSyncError):
+    """A run ended without its worker's word. It is not started again, since its tools may have acted."""
+
+
+class UnknownRunError(AgentSyncError, LookupError, ValueError):
+    """Redis holds no run of this agent with that id."""
+
+
+class AlreadyResumedError(AgentSyncError, ValueError):
+    """A checkpoint was resumed for the second time."""
+
+
+class RemoteError(AgentSyncError):
+    """Stands for a worker's exception of a class that is neither Python's nor agent_sync's."""
+
+    def __init__(self, message: str, type_name: str = "") -> None:
+        super().__init__(message)
+        self.type_name = type_name
+
+
+# The only classes that the wire can name.
+_KNOWN = {
+    kind.__name__: kind
+    for kind in (*vars(builtins).values(), *vars(errors).values(), RunLostError)
+    if isinstance(kind, type) and issubclass(kind, Exception)
+}
+
+
+def error_to_dict(error: BaseException) -> dict[str, Any]:
+    """An exception as plain data: never its traceback or cause, which stay on the worker."""
+    data = {"type": type(error).__name__, "message": describe(error)}
+    known = next((kind for kind in type(error).__mro__ if _KNOWN.get(kind.__name__) is kind), None)
+    if known and issubclass(known, AgentSyncError) and known is not AgentSyncError:
+        attributes = {name: value for name, value in vars(error).items() if _is_scalar(value)}
+        return data | {"class": known.__name__, "args": [data["message"]], "attributes": attributes}
+    if known is type(error) and all(map(_is_scalar, error.args)):
+        return data | {"class": data["type"], "args": error.args, "attributes": {}}
+    return data
+
+
+def error_from_dict(data: dict[str, Any]) -> Exception:
+    """The reverse of `error_to_dict`."""
+    if (kind := _KNOWN.get(data.get("class", ""))) is None:
+        return RemoteError(data["message"], data["type"])
+    error = kind(*data["args"])
+    vars(error).update(data["attributes"])
+    return error
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, str | int | float | None)

@@ -1,0 +1,77 @@
+"""What a worker is asked to run. It waits in Redis, so that no prompt is in the broker or in Celery's logs."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from agent_sync.agent import Agent
+from agent_sync.decisions import Decision, Deny
+from agent_sync.history.stored import message_to_dict, messages_from_dicts, parse, seal, unseal
+from agent_sync.loop.entry import RunOptions
+from agent_sync.loop.run import Run
+from agent_sync.messages import Message
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+ORDER_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Order:
+    """Prompts on a history, or decisions on a checkpoint."""
+
+    prompts: Sequence[Message] = ()
+    history: Sequence[Message] = ()
+    checkpoint: str | None = None
+    decisions: Mapping[str, Decision] = field(default_factory=dict)
+    context: Any = None
+
+    def to_run(self, agent: Agent[Any], **options: Unpack[RunOptions]) -> Run:
+        """The run that it asks for, not yet begun."""
+        options["context"] = self.context
+        if self.checkpoint is None:
+            return agent.new_run(list(self.prompts), history=self.history, **options)
+        return agent.resumed_run(self.checkpoint, self.decisions, **options)
+
+    def dump(self) -> str:
+        """Its versioned JSON. Raises `TypeError` if the context would not arrive as it is."""
+        _check_context(self.context)
+        return seal(
+            "order",
+            ORDER_VERSION,
+            prompts=[message_to_dict(message) for message in self.prompts],
+            history=[message_to_dict(message) for message in self.history],
+            checkpoint=self.checkpoint,
+            decisions={key: vars(each) if isinstance(each, Deny) else each for key, each in self.decisions.items()},
+            context=self.context,
+        )
+
+    @classmethod
+    def load(cls, text: str | bytes) -> Order:
+        """The reverse of `dump`."""
+        data = unseal("order", ORDER_VERSION, parse("order", text))
+        return cls(
+            prompts=messages_from_dicts(data["prompts"]),
+            history=messages_from_dicts(data["history"]),
+            checkpoint=data["checkpoint"],
+            decisions={
+                key: Deny(**each) if isinstance(each, dict) else each for key, each in data["decisions"].items()
+            },
+            context=data["context"],
+        )
+
+
+def _check_context(context: Any) -> None:
+    try:
+        if json.loads(json.dumps(context, allow_nan=False)) == context:
+            return
+        problem = "it holds a tuple, or a key that is not text"
+    except (TypeError, ValueError, RecursionError) as error:
+        problem = str(error)
+    raise TypeError(
+        f"context must be plain JSON to reach a worker ({problem}); pass ids, and load objects in the tool."
+    )

@@ -1,0 +1,95 @@
+"""Events and results as the JSON that crosses Redis. The version of a run's `Order` covers this form too.
+
+Nothing is imported or unpickled by a name from the wire: an event's class is one that this process has defined.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import fields, is_dataclass
+from functools import cache
+from typing import Any, get_origin, get_type_hints
+
+from pydantic import TypeAdapter
+
+from agent_sync import events
+from agent_sync.events import AgentEnd, Event, MessageUpdate
+from agent_sync.history.stored import messages_from_dicts
+from agent_sync.integrations.celery.errors import error_from_dict, error_to_dict
+from agent_sync.messages import Message
+from agent_sync.result import RunResult
+
+
+class RemoteEvent(Event):
+    """An event that this process has no class for. Its fields are attributes, as plain JSON data."""
+
+    def __init__(self, data: dict[str, Any]) -> None:
+        vars(self).update(data)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __repr__(self) -> str:
+        return f"RemoteEvent({vars(self)!r})"
+
+
+def dump_event(event: Event) -> str:
+    """One event as JSON text."""
+    data = event.to_dict()
+    if type(event) is MessageUpdate:
+        data = {name: value for name, value in data.items() if value}
+    elif type(event) is AgentEnd and event.result.error is not None:
+        data["result"]["error"] = error_to_dict(event.result.error)
+    return json.dumps(data, separators=(",", ":"))
+
+
+def load_event(text: str | bytes) -> Event:
+    """The reverse of `dump_event`."""
+    return _event_from_dict(json.loads(text))
+
+
+def _event_from_dict(data: dict[str, Any]) -> Event:
+    if kind := _CORE.get(data["type"]):
+        return kind(**_read_fields(kind, data))
+    # Newest first, since `slots=True` leaves an older twin of each class behind.
+    for kind in reversed(list(_defined(Event))):
+        if getattr(kind, "type", None) == data["type"]:
+            try:
+                return kind(**_read_fields(kind, data))
+            except Exception:  # a plugin's own class, which JSON cannot fill
+                continue
+    return RemoteEvent(data)
+
+
+def _defined(base: type[Event]) -> Iterator[type[Event]]:
+    for kind in base.__subclasses__():
+        if is_dataclass(kind):
+            yield kind
+        yield from _defined(kind)
+
+
+def _read_fields(kind: type, data: dict[str, Any]) -> dict[str, Any]:
+    """A field that this release does not know is left out, so that newer workers may add some."""
+    return {name: read(data[name]) for name, read in _readers(kind).items() if name in data}
+
+
+@cache
+def _readers(kind: Any) -> dict[str, Callable[[Any], Any]]:
+    hints = get_type_hints(kind)
+    return {field.name: _reader(hints[field.name]) for field in fields(kind) if field.init}
+
+
+def _reader(hint: Any) -> Callable[[Any], Any]:
+    if hint is Event:
+        return _event_from_dict
+    if RunResult in (hint, get_origin(hint)):
+        return lambda data: RunResult(**_read_fields(RunResult, data))
+    if hint == BaseException | None:
+        return lambda data: data and error_from_dict(data)
+    if hint == list[Message]:
+        return messages_from_dicts
+    return TypeAdapter(hint).validate_python
+
+
+_CORE: dict[str, type[Event]] = {kind.type: kind for kind in _defined(Event) if vars(events).get(kind.__name__) is kind}
