@@ -1,0 +1,100 @@
+"""What agent_sync costs its caller, beside its peers: `python -m tests.benchmarks`. Needs Linux and the bench extra.
+
+Method
+- Each cell is a fresh process. It talks to a loopback Chat Completions server in another process, which sends events
+  shaped like OpenAI's, one to an HTTP chunk. Only the client is measured: the CPU time of all its threads, user and
+  system, and its peak resident memory. The garbage collector is left on.
+- The server compares the text and images of every request with what should have been sent, and counts its tools; the
+  client compares every answer. On rows with many streams, no text is sent until all are open.
+- A sample repeats the work for at least 0.15 s. The first is a warm-up; then the clients take turns, in an order that
+  reverses each round, and the median is shown. A slow cell stops at three samples. On the rows that begin at process
+  start, each sample is a new process, with bytecode cached.
+- Agents, clients, tools and histories are made beforehand, in each SDK's own form. Images start as bytes for all.
+- Every client streams on the wire, as we always do so that a server notices a hang-up. A peer that asked for the whole
+  answer at once would have less to parse. On `stream` and `start` rows the caller is handed each delta; on the others
+  a peer uses its cheapest way to the whole text. Peers have no `start`, so they stream on those rows.
+- The asyncio SDKs (openai-agents, pydantic-ai) keep one event loop, get coroutines as tools, and use tasks where the
+  others use threads. Tracing and telemetry are off, and our cap on tool results is lifted. The rest is the default.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from tests.benchmarks import chart, report
+from tests.benchmarks.clients import CLIENTS, OURS
+from tests.benchmarks.measure import measure, serving
+from tests.benchmarks.processes import Child, allow_many_sockets
+from tests.benchmarks.rows import CORE, GROWTH, ROWS
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(
+        "python -m tests.benchmarks", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    names = [*ROWS, "growth"]
+    add = parser.add_argument
+    add("--rows", nargs="+", choices=[*names, "core"], default=names, help="core is the first seven")
+    add("--clients", nargs="+", choices=CLIENTS, default=CLIENTS)
+    add("--repeats", type=int, default=5, help="samples of each cell (default: 5)")
+    add("--svg", type=Path, metavar="PATH", help="also draw the rows as a chart")
+    add("--profile", nargs=2, metavar=("ROW", "PATH"), help="only profile our cell of ROW, and save it for pstats")
+    options = parser.parse_args()
+    if options.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if options.profile and options.profile[0] not in ROWS:
+        parser.error(f"--profile takes one of {', '.join(ROWS)}")
+    return options
+
+
+def compare(rows, clients, repeats):
+    """Print each row as soon as it is known. Rows with the same work share their samples."""
+    print(report.cost_heading(clients))
+    measured, results = {}, []
+    for row in rows:
+        if row.work not in measured:
+            measured[row.work] = measure([(client, row.work) for client in clients], repeats)
+        values = {client: row.value(sample) for (client, _), sample in measured[row.work].items()}
+        print(report.cost_line(row, values, clients), flush=True)
+        results.append((row, values))
+    return results
+
+
+def check_growth(repeats):
+    """Print what ten times each input costs us, and return whether every answer was right."""
+    print(f"\n{report.growth_heading()}")
+    right = True
+    for field, work in GROWTH.items():
+        size = getattr(work, field)
+        cells = [(OURS, work._replace(**{field: size // 10})), (OURS, work)]
+        samples = measure(cells, repeats)
+        print(report.growth_line(field, size, *map(samples.get, cells)), flush=True)
+        right &= len(samples) == len(cells)
+    return right
+
+
+def profile(name, path):
+    work = ROWS[name].work
+    with serving(work) as url, Child("profiler", url, work.dump(), Path(path).resolve(), tls=work.tls) as child:
+        return child.wait()
+
+
+def main():
+    options = parse_arguments()
+    allow_many_sockets()
+    if options.profile:
+        return profile(*options.profile)
+    clients = [client for client in CLIENTS if client in options.clients]
+    rows = [row for name, row in ROWS.items() if name in options.rows or (name in CORE and "core" in options.rows)]
+    print(report.setting(clients))
+    results = compare(rows, clients, options.repeats) if rows else []
+    if options.svg and results:
+        options.svg.write_text(chart.draw(results), encoding="utf-8")
+    right = all(len(values) == len(clients) for _, values in results)
+    if "growth" in options.rows:
+        right &= check_growth(options.repeats)
+    return 0 if right else "Some cells failed."
+
+
+if __name__ == "__main__":
+    sys.exit(main())

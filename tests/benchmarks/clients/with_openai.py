@@ -1,0 +1,20 @@
+from openai import OpenAI
+
+from tests.benchmarks.clients.by_hand import tool_loop
+from tests.benchmarks.work import API_KEY
+
+
+def build(url, work):
+    client = OpenAI(base_url=url, api_key=API_KEY)
+
+    def complete(body):
+        texts, calls = [], {}
+        for chunk in client.chat.completions.create(**body):
+            for choice in chunk.choices:
+                if text := choice.delta.content:
+                    texts.append(text)
+                for part in choice.delta.tool_calls or ():
+                    calls.setdefault(part.index, [part.id, part.function.name, ""])[2] += part.function.arguments
+        return "".join(texts), calls
+
+    return tool_loop(work, complete)

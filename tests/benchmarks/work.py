@@ -1,0 +1,90 @@
+"""What a client is asked to do. The server and the clients derive the same conversation from it."""
+
+import json
+from typing import NamedTuple
+
+MODEL = "bench-model"
+API_KEY = "bench-key"
+INSTRUCTIONS = "You are a travel assistant. Be brief."
+IMAGE_TYPE = "image/png"
+
+_LATIN = "the quick brown fox jumps over a lazy dog while rain falls on quiet northern harbours"
+_NON_LATIN = "今日は 天気が 晴れです Привет дорогой мир مرحبا بالعالم नमस्ते दुनिया 안녕하세요 你好 世界 Καλημέρα 🙂"
+_TOOL_DOC = """Look up the forecast for a city.
+
+Args:
+    city: The name of the city.
+    days: How many days ahead to look.
+"""
+
+
+class Work(NamedTuple):
+    """One run of an agent, or `streams` of them at once."""
+
+    way: str = "stream"
+    """"stream" and "start" hand each delta to the caller; "invoke" needs only the whole answer."""
+    cold: bool = False
+    tls: bool = False
+    deltas: int = 30
+    gap: float = 0
+    streams: int = 1
+    tools: int = 0
+    turns: int = 1
+    """Model calls. Each but the last calls one tool."""
+    result_chars: int = 60
+    messages: int = 0
+    dicts: bool = False
+    image_bytes: int = 0
+    latin: bool = True
+
+    def dump(self):
+        return json.dumps(self)
+
+    @classmethod
+    def load(cls, text):
+        return cls(*json.loads(text))
+
+    def words(self, count, start=0):
+        words = (_LATIN if self.latin else _NON_LATIN).split()
+        return [f"{' ' if i else ''}{words[(start + i) % len(words)]}" for i in range(count)]
+
+    def answer(self):
+        return "".join(self.words(self.deltas))
+
+    def prompt(self):
+        return "".join(self.words(12)) + "?"
+
+    def history(self):
+        """Earlier messages, as OpenAI dicts."""
+        return [
+            {"role": "assistant" if i % 2 else "user", "content": f"{i}: {''.join(self.words(40, i))}"}
+            for i in range(self.messages)
+        ]
+
+    def images(self):
+        """Five different files with a PNG's signature, of `image_bytes` in all."""
+        size = self.image_bytes // 5
+        return [(b"\x89PNG\r\n\x1a\n" + bytes(range(i, 256)) * (size // 250))[:size] for i in range(5) if size]
+
+    def tool_call(self, turn):
+        """The name and the arguments that the model sends in `turn`."""
+        return f"forecast_{turn % self.tools}", {"city": f"Town {turn}", "days": turn}
+
+    def functions(self, awaitable=False):
+        """The tools, as typed functions. Coroutines spare an asyncio SDK a trip to a thread."""
+        line = 'rain, then "sunny" spells and a light breeze from the west\n'
+        report = (line * (self.result_chars // len(line) + 1))[: self.result_chars - 1] + "."
+        return [_function(f"forecast_{i}", report, awaitable) for i in range(self.tools)]
+
+
+def _function(name, report, awaitable):
+    def plain(city: str, days: int) -> str:
+        return f"{city} in {days} days: {report}"
+
+    async def coroutine(city: str, days: int) -> str:
+        return plain(city, days)
+
+    function = coroutine if awaitable else plain
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = _TOOL_DOC
+    return function
