@@ -1,0 +1,148 @@
+"""One run's hold on its conversation."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from math import inf
+from time import monotonic
+from typing import Any
+
+from agent_sync.cancellation.token import CancellationToken
+from agent_sync.conversation.inbox import Inbox
+from agent_sync.conversation.state import State, pause_of, shared_length
+from agent_sync.errors import ConversationBusyError, ConversationConflictError
+from agent_sync.events import AgentEnd, AgentStart, Event, MessageEnd
+from agent_sync.loop.inline_stream import InlineStream, Stepper
+from agent_sync.loop.plugin import Plugin
+from agent_sync.loop.run import Run
+from agent_sync.result import RunResult
+
+Subscribers = dict[object, Callable[[Event], object]]
+
+_LOOK_SECONDS = 0.05
+
+
+class Hold(Plugin):
+    """Saves each message before anyone hears of it, and ends a stream's run if its consumer will not."""
+
+    def __init__(self, run: Run, state: State, inbox: Inbox, subscribers: Subscribers) -> None:
+        self.run = run
+        self._state, self._inbox, self._subscribers = state, inbox, subscribers
+        self._shared = shared_length(state.messages, run.messages)
+        self._known = len(run.messages)  # how long the run's transcript was when last taken over
+        self._is_stale = False
+        # A stream takes hold at its first use, unless another run has begun by then. `setdefault` settles that race.
+        self._race: dict[str, bool] = {}
+        self._stream: Callable[[], InlineStream[Any] | None] = lambda: None
+        self._stepper: Stepper | None = None
+        self._thread: int | None = None
+        self._announced = CancellationToken()  # as a latch, because its wait lets Ctrl-C through
+        run.add_plugin(inbox)
+        run.add_plugin(self)
+        run.listeners.append(self._announce)
+        run.save_result = self._save_result
+
+    @property
+    def is_active(self) -> bool:
+        """Whether the run has the conversation, and has not ended."""
+        return self._race.get("won", False) and self.run.result is None
+
+    def take(self) -> bool:
+        """Claim the conversation. Returns False if another run began first."""
+        return self._race.setdefault("won", True)
+
+    def give_way(self) -> None:
+        """Let another run begin, or raise `ConversationBusyError`."""
+        if not self._race.setdefault("won", False):
+            return
+        if self.run.result is None:
+            raise ConversationBusyError("The conversation is running; steer() it, cancel() it, or wait_for_idle().")
+
+    def stream(self) -> InlineStream[Any]:
+        """The run as a stream, which is not kept alive from here, so that dropping it still hangs up."""
+        stream: InlineStream[Any] = InlineStream(self.run)
+        self._stream, self._stepper = weakref.ref(stream), stream.stepper
+        return stream
+
+    def end_if_dropped(self) -> None:
+        """A stream that was collected on a foreign thread has hung up, but has not saved its text."""
+        if self._stepper and self.is_active and self._stream() is None:
+            self._stepper.abort()
+
+    def end_if_cancelled(self) -> None:
+        """A cancelled stream ends at its next use, which may never come."""
+        self.end_if_dropped()
+        if self.is_active and self.run.token.is_cancellation_requested and (stream := self._stream()):
+            stream.close()
+
+    def wait(self, timeout: float | None) -> bool:
+        """Whether the run ended, and its listeners heard so, within `timeout`."""
+        until = inf if timeout is None else monotonic() + timeout
+        if not self._race.get("won"):
+            return True
+        if self._thread == threading.get_ident() and not self._stepper and not self._announced.is_set():
+            raise RuntimeError("A run cannot be waited for from its own tool or callback; use cancel() there.")
+        if self._stepper and self._stepper.consumer is threading.current_thread() and (stream := self._stream()):
+            try:
+                return bool(stream.result(timeout))  # nobody else will take its steps
+            except TimeoutError:
+                return False
+        while True:
+            self.end_if_cancelled()
+            if self._announced.wait(min(_LOOK_SECONDS, until - monotonic())):
+                return True
+            if self._stepper and self.run.result is not None and not self._stepper.is_stepping:
+                return True  # an interrupt took the place of its last event
+            if monotonic() >= until:
+                return False
+
+    def release(self) -> None:
+        """Wake those who wait."""
+        self._announced.cancel()
+
+    def save(self) -> None:
+        """Make the conversation what the run's transcript is."""
+        messages = self.run.messages
+        try:
+            self._state.update(messages, self._shared)
+        except ConversationConflictError:
+            self._is_stale = True
+            raise
+        self._shared = self._known = len(messages)
+
+    def on_event(self, run: Run, event: Event) -> None:
+        if type(event) is MessageEnd:
+            if event.committed and self._may_write:
+                self.save()
+        elif type(event) is AgentStart:
+            self._thread = threading.get_ident()
+            if not self.take():
+                raise ConversationBusyError("The conversation moved on before this stream was first used; ask again.")
+
+    @property
+    def _may_write(self) -> bool:
+        return self._race.get("won", False) and not self._is_stale
+
+    def _save_result(self, result: RunResult[Any]) -> None:
+        if not self._may_write:
+            return
+        if result.status == "cancelled":
+            self._inbox.clear()
+        if result.checkpoint is not None:
+            self._state.update(result.messages, self._shared, pause_of(result.checkpoint))
+        elif len(result.messages) > self._known:
+            self._state.update(result.messages, shared_length(self._state.messages, result.messages))
+        else:
+            self._state.save()
+
+    def _announce(self, event: Event) -> None:
+        if self._subscribers and self._race.get("won"):
+            for listener in self._subscribers.copy().values():
+                try:
+                    listener(event)
+                except BaseException as error:
+                    self.run.fail(error)
+        if type(event) is AgentEnd:
+            self.release()

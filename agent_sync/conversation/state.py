@@ -1,0 +1,75 @@
+"""What a conversation holds, and how much of that its store has."""
+
+from __future__ import annotations
+
+import json
+
+from pydantic_core import to_jsonable_python
+
+from agent_sync.errors import ConversationConflictError
+from agent_sync.history.mending import mend
+from agent_sync.history.stored import message_to_dict
+from agent_sync.messages import Message
+from agent_sync.stores.transcript import SavedPause, StoredTranscript
+
+
+class State:
+    """The messages and the pause. What a store fails to take stays here, and goes with the next `save`."""
+
+    def __init__(self, stored: StoredTranscript | None) -> None:
+        self.messages: list[Message] = []
+        self.pause: SavedPause | None = None
+        self._stored = stored
+        self._saved = 0  # the store has this many of `messages`, in their places
+        self._is_saved = True
+
+    def load(self) -> None:
+        """Take what the store has. A call whose writer died before its result gets "outcome unknown"."""
+        if self._stored:
+            messages, self.pause = self._stored.read()
+            mended = mend(messages)
+            self.messages = messages if len(mended) == len(messages) else mended
+            self._saved, self._is_saved = shared_length(messages, self.messages), True
+
+    def check(self) -> None:
+        """Raise `ConversationConflictError` if the store has moved on."""
+        if self._stored:
+            self._stored.check()
+
+    def update(self, messages: list[Message], keep: int, pause: SavedPause | None = None) -> None:
+        """Become `messages`, whose first `keep` are unchanged, and save. A change that conflicts is undone."""
+        replaced = self.messages[keep:], self.pause
+        self._saved, self._is_saved = min(self._saved, keep), False
+        self.messages[keep:], self.pause = messages[keep:], pause
+        try:
+            self.save()
+        except ConversationConflictError:
+            self.messages[keep:], self.pause = replaced
+            raise
+
+    def save(self) -> None:
+        """Give the store whatever it lacks."""
+        if self._stored and not self._is_saved:
+            self._stored.write(self.messages, self._saved, self.pause)
+            self._saved, self._is_saved = len(self.messages), True
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The pause as `Agent.resume` takes it."""
+        if self.pause is None:
+            return None
+        messages = [message_to_dict(message) for message in self.messages]
+        return json.dumps({**self.pause, "messages": messages}, default=to_jsonable_python)
+
+
+def pause_of(checkpoint: str) -> SavedPause:
+    """The reverse of `State.checkpoint`."""
+    return {key: value for key, value in json.loads(checkpoint).items() if key != "messages"}
+
+
+def shared_length(first: list[Message], second: list[Message]) -> int:
+    """How many messages two transcripts begin with in common."""
+    if first == second:  # the usual case, in which only pointers are compared
+        return len(first)
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a is not b and a != b)
+    return next(differences, min(len(first), len(second)))

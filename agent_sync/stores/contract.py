@@ -1,0 +1,128 @@
+"""The tests that every store must pass, for pytest.
+
+class TestMyStore(StoreContract):
+    @pytest.fixture
+    def store(self):
+        return MyStore(...)  # empty, and usable from several threads
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
+
+import pytest
+
+from agent_sync.errors import ConversationConflictError
+from agent_sync.messages import AssistantMessage, CustomMessage, Message, ToolCall, ToolResultMessage, UserMessage
+from agent_sync.stores.store import MAX_ID_LENGTH, Store
+from agent_sync.stores.transcript import StoredTranscript
+
+T = TypeVar("T")
+
+_RIVALS = 6
+
+
+class StoreContract:
+    """Subclass it under a name that pytest collects, and give it a `store` fixture."""
+
+    def leave_thread(self) -> None:
+        """Override this to close what your store opens for each thread. Every thread of these tests calls it last."""
+
+    def test_an_unknown_conversation_is_empty_and_reading_does_not_create_it(self, store: Store) -> None:
+        assert (store.head("c"), store.rows("c"), store.ids()) == (None, [], [])
+
+    def test_rows_come_back_in_order(self, store: Store) -> None:
+        rows = [f"row {number}" for number in range(1200)]
+        assert store.write("c", None, "one", 0, rows[:-1])
+        assert store.write("c", "one", "two", len(rows) - 1, rows[-1:])
+        assert (store.head("c"), store.rows("c")) == ("two", rows)
+
+    @pytest.mark.parametrize(("keep", "rows"), [(3, []), (2, []), (1, ["x"]), (0, ["w", "x", "y", "z"]), (0, [])])
+    def test_a_write_replaces_the_tail(self, store: Store, keep: int, rows: list[str]) -> None:
+        store.write("c", None, "one", 0, ["a", "b", "c"])
+        assert store.write("c", "one", "two", keep, rows)
+        assert (store.head("c"), store.rows("c")) == ("two", ["a", "b", "c"][:keep] + rows)
+
+    @pytest.mark.parametrize("old_head", [None, "other"])
+    def test_a_write_on_another_head_changes_nothing(self, store: Store, old_head: str | None) -> None:
+        store.write("c", None, "one", 0, ["a"])
+        assert not store.write("c", old_head, "two", 0, ["x"])
+        assert (store.head("c"), store.rows("c")) == ("one", ["a"])
+
+    def test_ids_are_exact_and_listed_by_their_last_write(self, store: Store) -> None:
+        ids = ["chat", "Chat", "chat ", "c_at", "%", "' OR 1=1 --", "../é😀", "x" * MAX_ID_LENGTH]
+        for number, id in enumerate(ids):
+            assert store.write(id, None, "one", 0, [str(number)])
+        store.write(ids[0], "one", "two", 1, [])
+        assert store.ids() == [ids[0], *reversed(ids[1:])]
+        assert [store.rows(id) for id in ids] == [[str(number)] for number in range(len(ids))]
+
+    def test_delete_removes_one_conversation_and_its_writer_cannot_revive_it(self, store: Store) -> None:
+        store.write("c", None, "one", 0, ["a"])
+        store.write("d", None, "one", 0, ["b"])
+        store.delete("c")
+        store.delete("unknown")
+        assert not store.write("c", "one", "two", 1, ["x"])
+        assert (store.head("c"), store.rows("c"), store.ids(), store.rows("d")) == (None, [], ["d"], ["b"])
+        assert store.write("c", None, "new", 0, ["y"]) and store.rows("c") == ["y"]
+
+    def test_messages_and_a_pause_come_back_exactly(self, store: Store) -> None:
+        messages: list[Message] = [
+            UserMessage.trusted(text="nul \0, half an emoji \ud83d, 漢字 and \\ '\""),
+            AssistantMessage(tool_calls=(ToolCall(id="1", name="f", arguments={"n": 2**70}),), replay={"s": "x"}),
+            ToolResultMessage(tool_call_id="1", text="x" * 2_000_000),
+            CustomMessage(kind="plan", data=[{"done": None}]),
+        ]
+        pause = {"saved": "y" * 100_000}
+        writer = StoredTranscript(store, "c")
+        writer.write(messages, 0, pause)
+        assert StoredTranscript(store, "c").read() == (messages, pause)
+        writer.write(messages, len(messages), None)
+        assert StoredTranscript(store, "c").read() == (messages, None)
+
+    @pytest.mark.parametrize("old_head", [None, "one"])
+    def test_of_rival_writes_exactly_one_passes(self, store: Store, old_head: str | None) -> None:
+        for id in "abcde":
+            if old_head:
+                store.write(id, None, old_head, 0, ["old"])
+            names = [str(number) for number in range(_RIVALS)]
+            passed = self._at_once(*(partial(store.write, id, old_head, name, 0, [name, name]) for name in names))
+            assert passed.count(True) == 1
+            winner = names[passed.index(True)]
+            assert (store.head(id), store.rows(id)) == (winner, [winner, winner])
+
+    def test_a_delete_that_races_a_write_leaves_nothing(self, store: Store) -> None:
+        for id in "abcdefghij":
+            store.write(id, None, "one", 0, ["a"])
+            self._at_once(partial(store.write, id, "one", "two", 1, ["b"]), partial(store.delete, id))
+            assert (store.head(id), store.rows(id)) == (None, [])
+
+    def test_a_reader_never_sees_half_a_write(self, store: Store) -> None:
+        def rewrite(name: str) -> None:
+            copy = StoredTranscript(store, "c")
+            for number in range(15):
+                messages, _ = copy.read()
+                assert len({message.text for message in messages}) <= 1
+                try:
+                    copy.write([UserMessage(text=f"{name}{number}")] * (1 + number % 3), 0, None)
+                except ConversationConflictError:
+                    continue
+
+        self._at_once(*(partial(rewrite, name) for name in "abc"))
+
+    def _at_once(self, *jobs: Callable[[], T]) -> list[T]:
+        barrier = threading.Barrier(len(jobs))
+
+        def work(job: Callable[[], T]) -> T:
+            try:
+                barrier.wait()
+                return job()
+            finally:
+                self.leave_thread()
+
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            return list(pool.map(work, jobs))

@@ -1,0 +1,86 @@
+"""One writer's copy of a stored conversation: the format, its version and every refusal, for all stores."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from agent_sync.errors import ConversationConflictError, StoredDataError
+from agent_sync.history.stored import message_to_dict, messages_from_dicts, parse, seal, unseal
+from agent_sync.messages import Message
+from agent_sync.stores.store import MAX_ID_LENGTH, Store
+
+CONVERSATION_VERSION = 1
+
+SavedPause = dict[str, Any]
+"""A checkpoint without its messages, which are the conversation's own."""
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=to_jsonable_python).encode
+
+
+class StoredTranscript:
+    """Reads and writes one conversation. A write passes only if nobody else has written since this copy last did."""
+
+    def __init__(self, store: Store, id: str) -> None:
+        if not isinstance(store, Store) or isinstance(store, type):
+            raise TypeError(f"store must be a store, such as SQLiteStore(path), not {type(store).__name__}.")
+        self._store, self._id = store, id
+        self._head: str | None = None
+        self._unconfirmed: str | None = None  # the head of a write that raised, and so may or may not have landed
+
+    def read(self) -> tuple[list[Message], SavedPause | None]:
+        """The stored messages and pause. Raises `StoredDataError` for what cannot be trusted."""
+        head = self._store.head(self._id)
+        while True:
+            rows = self._store.rows(self._id) if head is not None else []
+            before, head = head, self._store.head(self._id)
+            if head == before:  # otherwise a write came between the reads
+                break
+        content = ([], None) if head is None else _decode(head, rows)
+        self._head, self._unconfirmed = head, None
+        return content
+
+    def check(self) -> None:
+        """Raise `ConversationConflictError` if this copy is stale."""
+        head = self._store.head(self._id)
+        if head != self._head and (head is None or head != self._unconfirmed):
+            raise self._conflict()
+        self._head, self._unconfirmed = head, None
+
+    def write(self, messages: list[Message], keep: int, pause: SavedPause | None) -> None:
+        """Store `messages`, of which the first `keep` are there already."""
+        rows = [_encode(message_to_dict(message)) for message in messages[keep:]]
+        # The random revision makes every head unique, even across a delete.
+        head = seal(
+            "conversation", CONVERSATION_VERSION, revision=os.urandom(8).hex(), count=len(messages), pause=pause
+        )
+        if self._unconfirmed is not None:
+            self.check()
+        self._unconfirmed = head
+        if not self._store.write(self._id, self._head, head, keep, rows):
+            raise self._conflict()
+        self._head, self._unconfirmed = head, None
+
+    def _conflict(self) -> ConversationConflictError:
+        return ConversationConflictError(
+            f"Another writer has changed or deleted the conversation {self._id!r}; call reload() and try again."
+        )
+
+
+def check_id(id: object) -> None:
+    """Accept only an id that every store keeps exactly."""
+    if not isinstance(id, str):
+        raise TypeError(f"A conversation's id must be text, not {type(id).__name__}; pass str(id).")
+    if not 0 < len(id) <= MAX_ID_LENGTH or not id.isprintable():
+        raise ValueError(f"A conversation's id must be 1 to {MAX_ID_LENGTH} printable characters.")
+
+
+def _decode(head: str, rows: list[str]) -> tuple[list[Message], SavedPause | None]:
+    document = unseal("conversation", CONVERSATION_VERSION, parse("conversation", head))
+    items, pause = parse("conversation", f"[{','.join(rows)}]"), document.get("pause")
+    if not document.get("count") == len(rows) == len(items) or not isinstance(pause, dict | None):
+        raise StoredDataError("Cannot open the stored conversation: it is damaged, as its head and rows do not match.")
+    return messages_from_dicts(items), pause
