@@ -1,0 +1,101 @@
+"""An agent for long jobs: a plain `Agent`, with the plugins and tools that such jobs need."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
+
+from agent_sync.agent import Agent
+from agent_sync.checks import check_count
+from agent_sync.loop.limits import Limits
+from agent_sync.loop.plugin import Plugin
+from agent_sync.plugins.compaction import Compaction
+from agent_sync.plugins.guardrails import Guardrail
+from agent_sync.plugins.handoffs import Handoffs
+from agent_sync.plugins.planning import Planning
+from agent_sync.plugins.skills import Skills
+from agent_sync.providers.model import Model
+from agent_sync.result import OutputT
+from agent_sync.tools.tool import Tool, ToolLike
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm, Unpack
+
+T = TypeVar("T")
+Folder = str | os.PathLike[str]
+
+
+class SmartOptions(TypedDict, total=False):
+    """The keywords of `create_smart_agent`, but for `output_type`."""
+
+    planning: bool
+    compact_at_tokens: int | None
+    subagents: Iterable[Agent[Any] | Tool]
+    handoffs: Iterable[Agent[Any]]
+    skills: Folder | Iterable[Folder]
+    name: str
+    instructions: str | None
+    tools: Iterable[ToolLike]
+    limits: Limits | None
+    guardrails: Iterable[Guardrail]
+    plugins: Iterable[Plugin]
+    propagate: Iterable[type[BaseException]]
+
+
+@overload
+def create_smart_agent(
+    model: Model | str, *, output_type: None = None, **options: Unpack[SmartOptions]
+) -> Agent[str]: ...
+
+
+@overload
+def create_smart_agent(
+    model: Model | str, *, output_type: TypeForm[OutputT], **options: Unpack[SmartOptions]
+) -> Agent[OutputT]: ...
+
+
+def create_smart_agent(
+    model: Model | str,
+    *,
+    planning: bool = True,
+    compact_at_tokens: int | None = 100_000,
+    subagents: Iterable[Agent[Any] | Tool] = (),
+    handoffs: Iterable[Agent[Any]] = (),
+    skills: Folder | Iterable[Folder] = (),
+    tools: Iterable[ToolLike] = (),
+    plugins: Iterable[Plugin] = (),
+    **agent_options: Any,
+) -> Agent[Any]:
+    """An `Agent` that plans, summarises its older turns past `compact_at_tokens` (None: never), and delegates.
+
+    `subagents` are agents, or what their `as_tool` returns. `handoffs` are agents that may take the conversation
+    over. `skills` are folders in the Agent Skills format. The other keywords are those of `Agent`.
+    """
+    check_count("compact_at_tokens", compact_at_tokens)
+    all_tools = [*_listed("tools", tools), *_delegations(_listed("subagents", subagents))]
+    if folders := [skills] if isinstance(skills, (str, os.PathLike)) else _listed("skills", skills):
+        all_tools.append(Skills(*folders))
+    own: list[Plugin] = [] if compact_at_tokens is None else [Compaction(compact_at_tokens)]
+    if planning:
+        own.append(Planning())
+    if targets := _listed("handoffs", handoffs):
+        own.append(Handoffs(*targets))
+    return Agent(model, tools=all_tools, plugins=[*own, *_listed("plugins", plugins)], **agent_options)
+
+
+def _delegations(subagents: list[Agent[Any] | Tool]) -> Iterable[Tool]:
+    tools: dict[str, Tool] = {}
+    for each in subagents:
+        if not isinstance(each, (Agent, Tool)):
+            raise TypeError(f"subagents must hold agents, not {type(each).__name__}.")
+        tool = each.as_tool() if isinstance(each, Agent) else each
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise ValueError(f"Two sub-agents are named {tool.name!r}; give each its own name=.")
+    return tools.values()
+
+
+def _listed(name: str, items: Iterable[T]) -> list[T]:
+    if isinstance(items, (str, dict)) or not isinstance(items, Iterable):
+        raise TypeError(f"{name} must be a list, not {type(items).__name__}.")
+    return list(items)

@@ -1,0 +1,222 @@
+import gc
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from agent_sync import Agent
+from agent_sync.testing import ScriptedModel, call, say
+from tests.smart.support import results
+
+pytest.importorskip("mcp", reason="needs the 'mcp' extra")
+psutil = pytest.importorskip("psutil")
+
+from agent_sync.integrations.mcp import McpError, McpServer  # noqa: E402
+
+SCRIPT = Path(__file__).with_name("mcp_server.py")
+KEY = {"Authorization": "Bearer test-key"}
+posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and signals")
+
+
+@contextmanager
+def http_server(port=0):
+    with subprocess.Popen([sys.executable, SCRIPT, str(port)], stdout=subprocess.PIPE) as process:
+        try:
+            yield int(process.stdout.readline())
+        finally:
+            process.kill()
+
+
+def connect(port):
+    return McpServer.http(f"http://127.0.0.1:{port}/mcp", headers=KEY)
+
+
+@pytest.fixture(scope="module")
+def port():
+    with http_server() as number:
+        yield number
+
+
+@pytest.fixture(scope="module")
+def stdio():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OUR_KEY", "private")
+        server = McpServer.stdio(sys.executable, SCRIPT, env={"GIVEN": "yes"})
+    with server:
+        yield server
+
+
+@pytest.fixture(params=["stdio", "http"])
+def mcp(request):
+    if request.param == "stdio":
+        yield request.getfixturevalue("stdio")
+    else:
+        with connect(request.getfixturevalue("port")) as server:
+            yield server
+
+
+def use(server, name, /, **arguments):
+    return results(Agent(ScriptedModel(call(name, **arguments), "Done."), tools=server.tools()).invoke("Go"))[0]
+
+
+def eventually(condition):
+    """For what happens in another process, which has no event to wait on."""
+    deadline = time.monotonic() + 15
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_tools_are_listed_and_called(mcp):
+    (add,) = mcp.tools(["add"], prefix="calc_")
+    assert (add.name, add.description, add.parameters["required"]) == ("calc_add", "Add two numbers.", ["a", "b"])
+    assert use(mcp, "add", a=2, b=3).text == "5"
+    picture = use(mcp, "picture")
+    assert (picture.text, picture.media[0].as_url()) == ("A dot.", "data:image/png;base64,ZG90")
+
+
+def test_a_servers_errors_go_to_the_model(mcp):
+    complaint = use(mcp, "complain")
+    assert complaint.is_error and "Out of stock." in complaint.text
+    assert use(mcp, "add", a="two").is_error
+
+
+def test_parallel_calls_share_one_connection(mcp):
+    model = ScriptedModel(say(calls=[("add", {"a": n, "b": n}) for n in range(20)]), "Done.")
+    result = Agent(model, tools=mcp.tools(parallel=True)).invoke("Go")
+    assert [message.text for message in results(result)] == [str(2 * n) for n in range(20)]
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_progress_is_live_and_a_cancel_reaches_the_server(mcp, tmp_path, parallel):
+    note = tmp_path / "cancelled"
+    with Agent(ScriptedModel(call("wait", note=str(note))), tools=mcp.tools(parallel=parallel)).stream("Go") as stream:
+        for event in stream:
+            if event.type == "tool_execution_update":
+                assert (event.message, event.detail) == ("Waiting", {"progress": 1, "total": 2})
+                stream.cancel()
+    assert results(stream.result())[0].text.startswith("The tool was stopped")
+    assert eventually(note.exists) and use(mcp, "add", a=1, b=1).text == "2"
+
+
+def test_a_timeout_ends_the_call_and_not_the_run(stdio, tmp_path):
+    agent = Agent(ScriptedModel(call("wait", note=str(tmp_path / "n")), "Done."), tools=stdio.tools(timeout=0.1))
+    result = agent.invoke("Go")
+    assert result.content == "Done." and "timed out" in results(result)[0].text
+
+
+def test_a_tool_can_need_approval(stdio):
+    agent = Agent(ScriptedModel(call("add", a=1, b=2), "Done."), tools=stdio.tools(needs_approval=True))
+    paused = agent.invoke("Go")
+    assert results(agent.resume(paused.checkpoint, {paused.pending[0].id: True}))[0].text == "3"
+
+
+def test_the_child_gets_its_env_and_not_our_keys(stdio):
+    assert [use(stdio, "variable", name=name).text for name in ("GIVEN", "OUR_KEY")] == ["yes", "unset"]
+
+
+def test_a_child_that_dies_gives_an_error_result_and_is_started_again(stdio):
+    before = use(stdio, "process_id").text
+    death = use(stdio, "die")
+    assert death.is_error and "may or may not have taken effect" in death.text
+    assert int(use(stdio, "process_id").text) != int(before)
+
+
+def test_an_http_server_that_dies_gives_an_error_result_and_is_reached_again():
+    with http_server() as port:
+        server = connect(port)
+        assert use(server, "die").is_error
+    with http_server(port), server:
+        assert use(server, "add", a=1, b=1).text == "2"
+
+
+@posix
+def test_a_forked_process_connects_for_itself(stdio):
+    ours = use(stdio, "process_id").text
+    if not (pid := os.fork()):
+        try:
+            theirs = use(stdio, "process_id")
+            stdio.close()
+            os._exit(theirs.is_error or theirs.text == ours)
+        finally:
+            os._exit(2)
+    assert os.waitpid(pid, 0)[1] == 0 and use(stdio, "process_id").text == ours
+
+
+def test_a_cancel_does_not_wait_for_a_frozen_server_and_close_ends_it():
+    with McpServer.stdio(sys.executable, SCRIPT) as server:
+        stream = Agent(ScriptedModel(call("freeze")), tools=server.tools()).stream("Go")
+        pid = next(int(event.message) for event in stream if event.type == "tool_execution_update")
+        stream.close()
+        assert stream.result().status == "cancelled" and not is_gone(pid)
+    assert is_gone(pid) and "has been closed" in use(server, "add", a=1, b=1).text
+
+
+def test_a_dropped_server_is_closed():
+    pid = int(use(McpServer.stdio(sys.executable, SCRIPT), "process_id").text)
+    assert eventually(lambda: gc.collect() >= 0 and is_gone(pid))
+
+
+PROGRAM = """
+import os, sys, time
+from agent_sync import Agent
+from agent_sync.integrations.mcp import McpServer
+from agent_sync.testing import ScriptedModel, call
+
+server = McpServer.stdio(sys.executable, sys.argv[1])
+stream = Agent(ScriptedModel(call("freeze")), tools=server.tools()).start("Go")
+print(next(event.message for event in stream if event.type == "tool_execution_update"), flush=True)
+"""
+
+
+@posix
+@pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"], ids=["exit", "killed"])
+def test_no_child_outlives_the_program(ending):
+    done = subprocess.run([sys.executable, "-c", PROGRAM + ending, SCRIPT], capture_output=True, timeout=40)
+    assert eventually(lambda: is_gone(int(done.stdout)))
+    assert ending or done.stderr == b""
+
+
+@pytest.mark.parametrize(
+    ("argv", "options", "words"),
+    [
+        (["no-such-program"], {}, "'no-such-program' is not a program"),
+        (["python server.py --key sk-1"], {}, r"'python \.\.\.' is not .* pass each argument separately"),
+        ([sys.executable], {"cwd": "no-such-folder"}, "not a folder"),
+        ([sys.executable, "-c", "raise SystemExit(3)"], {}, "Cannot connect .* run the command by hand"),
+        ([sys.executable, "-c", "import time; time.sleep(60)"], {"connect_timeout": 0.2}, "connect_timeout"),
+    ],
+)
+def test_a_bad_command_is_an_error_at_once_and_leaves_no_process(argv, options, words):
+    before = set(psutil.Process().children())
+    with pytest.raises(McpError, match=words):
+        McpServer.stdio(*argv, **options)
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_bad_url_or_key_is_an_error_that_shows_no_key(port):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        for number, words in ((port, "HTTP 401, so check the key"), (unused.getsockname()[1], "that it is running")):
+            with pytest.raises(McpError, match=words) as caught:
+                McpServer.http(f"http://127.0.0.1:{number}/mcp?key=sk-1", headers={"Authorization": "Bearer sk-1"})
+            assert "sk-1" not in repr((caught.value, caught.value.__cause__, caught.value.__context__))
+    with pytest.raises(ValueError, match="must begin with http"):
+        McpServer.http("localhost:8000")
+
+
+def test_an_unknown_tool_is_refused(stdio):
+    with pytest.raises(ValueError, match="has no tool 'subtract'; use add"):
+        stdio.tools(["subtract"])
