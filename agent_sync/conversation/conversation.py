@@ -35,6 +35,9 @@ if TYPE_CHECKING:
 class NotPausedError(ConversationConflictError, ValueError):
     """There is no pause to resume. As a conflict, it gives the slower of two Approves one error, however late."""
 
+    def __init__(self, message: str = "No call is pending: there was no pause, or someone has resumed it.") -> None:
+        super().__init__(message)
+
 
 class Conversation(Generic[OutputT]):
     """Runs one prompt at a time, and keeps what was committed however a run ends. Any thread may use it.
@@ -73,8 +76,13 @@ class Conversation(Generic[OutputT]):
         """The calls that wait for `resume`. A new prompt abandons them."""
         from agent_sync.loop.checkpoint import Checkpoint
 
-        checkpoint = self._settled().checkpoint
+        checkpoint = self.checkpoint
         return Checkpoint(checkpoint).pending if checkpoint else ()
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The pause, as `Agent.resume` takes it. Only this conversation's `resume` sees that it is used once."""
+        return self._settled().checkpoint
 
     @property
     def queued(self) -> list[Message]:
@@ -97,12 +105,12 @@ class Conversation(Generic[OutputT]):
 
     def stream(self, prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> EventStream[OutputT]:
         """Run on the thread that iterates, as `Agent.stream` does. The conversation is busy from its first use."""
-        with self._lock:
+        with self._setting_up():
             return self._prompted(prompt, options).stream()
 
     def start(self, prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> EventStream[OutputT]:
         """Run on a worker, at once, as `Agent.start` does."""
-        with self._lock:
+        with self._setting_up():
             hold = self._prompted(prompt, options)
             stream = start(hold.run)
             hold.take()
@@ -114,18 +122,23 @@ class Conversation(Generic[OutputT]):
 
     def resume_stream(self, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]) -> EventStream[OutputT]:
         """As `resume`, on the thread that iterates. This call uses up the pause, before the stream's first use."""
-        with self._lock:
-            return self._resumed(decisions, options).stream()
+        with self._setting_up():
+            hold = self._resumed(decisions, options)
+            stream = hold.stream()
+            hold.take()
+            return stream
 
     def new_run(self, prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> Run:
         """A run that has not begun, for code that drives the loop itself. The conversation is busy once it has."""
-        with self._lock:
+        with self._setting_up():
             return self._prompted(prompt, options).run
 
     def resumed_run(self, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]) -> Run:
         """As `new_run`, from the pause, which this call uses up. The conversation is busy until the run has ended."""
-        with self._lock:
-            return self._resumed(decisions, options).run
+        with self._setting_up():
+            hold = self._resumed(decisions, options)
+            hold.take()
+            return hold.run
 
     def cancel(self, reason: str = "cancelled") -> None:
         """Stop the current run, if there is one. Safe from any thread, and in a signal handler."""
@@ -155,7 +168,7 @@ class Conversation(Generic[OutputT]):
 
     def reload(self) -> None:
         """Read the store again, to see what other writers have done."""
-        with self._lock:
+        with self._setting_up():
             self._vacate()
             self._state.load()
 
@@ -172,9 +185,13 @@ class Conversation(Generic[OutputT]):
             self._hold.end_if_dropped()
         return self._state
 
+    def _setting_up(self) -> threading.RLock:
+        if self._hold:
+            self._hold.end_if_cancelled()  # outside the lock, since it runs listeners
+        return self._lock
+
     def _vacate(self) -> None:
         if self._hold:
-            self._hold.end_if_cancelled()
             self._hold.give_way()
 
     def _prompted(self, prompt: Prompt | None, options: RunOptions) -> Hold:
@@ -183,27 +200,28 @@ class Conversation(Generic[OutputT]):
         self._vacate()
         self._state.check()
         run = self.agent.new_run(prompt, history=self._state.messages, **options)
-        hold = self._hold = Hold(run, self._state, self._inbox, self._subscribers)
-        return hold
+        self._hold = self._hold_for(run)
+        return self._hold
 
     def _resumed(self, decisions: Mapping[str, Decision], options: RunOptions) -> Hold:
         self._vacate()
         self._state.check()
         if (checkpoint := self._state.checkpoint) is None:
-            raise NotPausedError("No call is pending: the conversation has not paused, or someone has resumed it.")
+            raise NotPausedError
         run = self.agent.resumed_run(checkpoint, decisions, **options)
-        hold = Hold(run, self._state, self._inbox, self._subscribers)
-        # One write removes the pause and its "not carried out" results before any tool runs,
-        # so only one resume passes, and a crash from here on reads as "outcome unknown".
-        hold.save()
-        hold.take()
+        hold = self._hold_for(run)
+        hold.claim_pause()
         self._hold = hold
         return hold
+
+    def _hold_for(self, run: Run) -> Hold:
+        run.state["conversation_id"] = self.id
+        return Hold(run, self._state, self._inbox, self._subscribers)
 
     def _invoke(self, prepare: Callable[[], Hold]) -> RunResult[Any]:
         hold = None
         try:
-            with self._lock:
+            with self._setting_up():
                 hold = prepare()
                 hold.take()
             return invoke(hold.run)

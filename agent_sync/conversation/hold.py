@@ -31,8 +31,7 @@ class Hold(Plugin):
         self.run = run
         self._state, self._inbox, self._subscribers = state, inbox, subscribers
         self._shared = shared_length(state.messages, run.messages)
-        self._known = len(run.messages)  # how long the run's transcript was when last taken over
-        self._is_stale = False
+        self._conflict: ConversationConflictError | None = None
         # A stream takes hold at its first use, unless another run has begun by then. `setdefault` settles that race.
         self._race: dict[str, bool] = {}
         self._stream: Callable[[], InlineStream[Any] | None] = lambda: None
@@ -42,12 +41,11 @@ class Hold(Plugin):
         run.add_plugin(inbox)
         run.add_plugin(self)
         run.listeners.append(self._announce)
-        run.save_result = self._save_result
 
     @property
     def is_active(self) -> bool:
         """Whether the run has the conversation, and has not ended."""
-        return self._race.get("won", False) and self.run.result is None
+        return self._has_won and self.run.result is None
 
     def take(self) -> bool:
         """Claim the conversation. Returns False if another run began first."""
@@ -55,9 +53,7 @@ class Hold(Plugin):
 
     def give_way(self) -> None:
         """Let another run begin, or raise `ConversationBusyError`."""
-        if not self._race.setdefault("won", False):
-            return
-        if self.run.result is None:
+        if self._race.setdefault("won", False) and self.run.result is None:
             raise ConversationBusyError("The conversation is running; steer() it, cancel() it, or wait_for_idle().")
 
     def stream(self) -> InlineStream[Any]:
@@ -80,11 +76,15 @@ class Hold(Plugin):
     def wait(self, timeout: float | None) -> bool:
         """Whether the run ended, and its listeners heard so, within `timeout`."""
         until = inf if timeout is None else monotonic() + timeout
-        if not self._race.get("won"):
+        if not self._has_won:
             return True
         if self._thread == threading.get_ident() and not self._stepper and not self._announced.is_set():
             raise RuntimeError("A run cannot be waited for from its own tool or callback; use cancel() there.")
-        if self._stepper and self._stepper.consumer is threading.current_thread() and (stream := self._stream()):
+        if (
+            self._stepper
+            and self._stepper.consumer in (None, threading.current_thread())
+            and (stream := self._stream())
+        ):
             try:
                 return bool(stream.result(timeout))  # nobody else will take its steps
             except TimeoutError:
@@ -102,47 +102,51 @@ class Hold(Plugin):
         """Wake those who wait."""
         self._announced.cancel()
 
-    def save(self) -> None:
-        """Make the conversation what the run's transcript is."""
-        messages = self.run.messages
-        try:
-            self._state.update(messages, self._shared)
-        except ConversationConflictError:
-            self._is_stale = True
-            raise
-        self._shared = self._known = len(messages)
+    def claim_pause(self) -> None:
+        """Remove the pause and its "not carried out" results in one write, before any tool runs.
+
+        So only one resume passes, and a crash from here on reads as "outcome unknown".
+        """
+        self._state.claim_pause(self.run.messages, self._shared)
+        self._shared = len(self.run.messages)
 
     def on_event(self, run: Run, event: Event) -> None:
         if type(event) is MessageEnd:
-            if event.committed and self._may_write:
-                self.save()
+            if event.committed and self._has_won and not self._conflict:
+                try:
+                    self._state.update(run.messages, self._shared)
+                except ConversationConflictError as conflict:
+                    self._conflict = conflict
+                    raise
+                self._shared = len(run.messages)
         elif type(event) is AgentStart:
             self._thread = threading.get_ident()
-            if not self.take():
+            if not self.take() and not run.token.is_cancellation_requested:
                 raise ConversationBusyError("The conversation moved on before this stream was first used; ask again.")
 
-    @property
-    def _may_write(self) -> bool:
-        return self._race.get("won", False) and not self._is_stale
-
-    def _save_result(self, result: RunResult[Any]) -> None:
-        if not self._may_write:
+    def save_result(self, run: Run, result: RunResult[Any]) -> None:
+        if not self._has_won:
             return
-        if result.status == "cancelled":
+        if result.cancelled:
             self._inbox.clear()
-        if result.checkpoint is not None:
-            self._state.update(result.messages, self._shared, pause_of(result.checkpoint))
-        elif len(result.messages) > self._known:
-            self._state.update(result.messages, shared_length(self._state.messages, result.messages))
-        else:
-            self._state.save()
+        if self._conflict:
+            if result.error is not self._conflict:  # it came when the run was already ending
+                raise self._conflict
+        elif run.new_messages or run.resumed:
+            pause = None if result.checkpoint is None else pause_of(result.checkpoint)
+            self._state.update(result.messages, shared_length(self._state.messages, result.messages), pause)
+
+    @property
+    def _has_won(self) -> bool:
+        return self._race.get("won", False)
 
     def _announce(self, event: Event) -> None:
-        if self._subscribers and self._race.get("won"):
+        if self._subscribers and self._has_won:
             for listener in self._subscribers.copy().values():
                 try:
                     listener(event)
                 except BaseException as error:
                     self.run.fail(error)
         if type(event) is AgentEnd:
+            self.run.remove_plugin(self)  # or the pair, and the store with them, would wait for the collector
             self.release()

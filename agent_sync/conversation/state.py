@@ -14,7 +14,7 @@ from agent_sync.stores.transcript import SavedPause, StoredTranscript
 
 
 class State:
-    """The messages and the pause. What a store fails to take stays here, and goes with the next `save`."""
+    """The messages and the pause. What a store fails to take stays here, and goes with the next change."""
 
     def __init__(self, stored: StoredTranscript | None) -> None:
         self.messages: list[Message] = []
@@ -38,20 +38,11 @@ class State:
 
     def update(self, messages: list[Message], keep: int, pause: SavedPause | None = None) -> None:
         """Become `messages`, whose first `keep` are unchanged, and save. A change that conflicts is undone."""
-        replaced = self.messages[keep:], self.pause
-        self._saved, self._is_saved = min(self._saved, keep), False
-        self.messages[keep:], self.pause = messages[keep:], pause
-        try:
-            self.save()
-        except ConversationConflictError:
-            self.messages[keep:], self.pause = replaced
-            raise
+        self._change(messages, keep, pause, undo_on=ConversationConflictError)
 
-    def save(self) -> None:
-        """Give the store whatever it lacks."""
-        if self._stored and not self._is_saved:
-            self._stored.write(self.messages, self._saved, self.pause)
-            self._saved, self._is_saved = len(self.messages), True
+    def claim_pause(self, messages: list[Message], keep: int) -> None:
+        """As `update`, but the pause stays unless the store says that it is this writer's."""
+        self._change(messages, keep, None, undo_on=BaseException)
 
     @property
     def checkpoint(self) -> str | None:
@@ -60,6 +51,22 @@ class State:
             return None
         messages = [message_to_dict(message) for message in self.messages]
         return json.dumps({**self.pause, "messages": messages}, default=to_jsonable_python)
+
+    def _change(
+        self, messages: list[Message], keep: int, pause: SavedPause | None, undo_on: type[BaseException]
+    ) -> None:
+        before, after = (self.messages[keep:], self.pause), (messages[keep:], pause)
+        if before == after and self._is_saved:
+            return
+        try:
+            self._saved, self._is_saved = min(self._saved, keep), False
+            self.messages[keep:], self.pause = after
+            if self._stored:
+                self._stored.write(self.messages, self._saved, pause)
+        except undo_on:
+            self.messages[keep:], self.pause = before
+            raise
+        self._saved, self._is_saved = len(messages), True
 
 
 def pause_of(checkpoint: str) -> SavedPause:

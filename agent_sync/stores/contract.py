@@ -54,7 +54,7 @@ class StoreContract:
         assert (store.head("c"), store.rows("c")) == ("one", ["a"])
 
     def test_ids_are_exact_and_listed_by_their_last_write(self, store: Store) -> None:
-        ids = ["chat", "Chat", "chat ", "c_at", "%", "' OR 1=1 --", "../é😀", "x" * MAX_ID_LENGTH]
+        ids = ["chat", "Chat", "c_at", "%", "' OR 1=1 --", "../é😀", "x" * MAX_ID_LENGTH]
         for number, id in enumerate(ids):
             assert store.write(id, None, "one", 0, [str(number)])
         store.write(ids[0], "one", "two", 1, [])

@@ -74,8 +74,10 @@ def check_id(id: object) -> None:
     """Accept only an id that every store keeps exactly."""
     if not isinstance(id, str):
         raise TypeError(f"A conversation's id must be text, not {type(id).__name__}; pass str(id).")
-    if not 0 < len(id) <= MAX_ID_LENGTH or not id.isprintable():
-        raise ValueError(f"A conversation's id must be 1 to {MAX_ID_LENGTH} printable characters.")
+    if not 0 < len(id) <= MAX_ID_LENGTH or not id.isprintable() or id != id.strip():
+        raise ValueError(
+            f"A conversation's id must be 1 to {MAX_ID_LENGTH} printable characters, with no space at either end."
+        )
 
 
 def _decode(head: str, rows: list[str]) -> tuple[list[Message], SavedPause | None]:
