@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from agent_sync.errors import AuthenticationError
+from agent_sync.providers.wire import Auth
 
 ApiKey = str | Callable[[], str] | None
 
-_PASTED_ENDPOINT = r"/(chat/completions|responses)$"
+_API_ROOT = r"(/openai)?(/v\d\w*)?"
+_PASTED_ENDPOINT = r"/(chat/completions|responses|v1/messages)$"
 
 
 class BaseUrl:
@@ -29,9 +31,9 @@ class BaseUrl:
             valid = False
         if not valid:
             raise ValueError("base_url is not a web address; write it like http://localhost:8080/v1.")
-        path = re.sub(_PASTED_ENDPOINT, "", parts.path.rstrip("/"))
+        path = self.path = re.sub(_PASTED_ENDPOINT, "", parts.path.rstrip("/"))
         self._root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{quote(path, safe='/%:@')}"
-        self._query = parts.query
+        self.host, self._query, self.has_query = parts.hostname, parts.query, bool(parts.query)
         self.headers: dict[str, str] = {}
         self.secrets = [parts.query, *(value for name, value in parse_qsl(parts.query) if "version" not in name)]
         if parts.username:
@@ -40,7 +42,11 @@ class BaseUrl:
             self.secrets.append(login)
 
     def join(self, path: str) -> str:
-        """The URL of an endpoint; `path` may have a query of its own."""
+        """The URL of an endpoint. `path` may have a query, and a root such as /v1 that the base already ends with."""
+        root = found[0] if (found := re.match(_API_ROOT, path)) else ""
+        while not self.path.endswith(root):
+            root = root.rpartition("/")[0]
+        path = path.removeprefix(root)
         if not self._query:
             return self._root + path
         return f"{self._root}{path}{'&' if '?' in path else '?'}{self._query}"
@@ -55,9 +61,9 @@ class KeyAuth:
 
     key: ApiKey = field(repr=False)
     variables: tuple[str, ...] = ()
-    required: bool = True
     header: str = "Authorization"
-    prefix: str = "Bearer "
+    cure: str | None = None
+    """What to do about a missing key. Without a cure, a call with no key is sent as it is."""
 
     def __post_init__(self) -> None:
         if not (self.key is None or isinstance(self.key, str) or callable(self.key)):
@@ -66,16 +72,45 @@ class KeyAuth:
     def __call__(self, url: str, body: bytes) -> Mapping[str, str]:
         key = self.key() if callable(self.key) else self.key
         if key is None:
-            key = next(filter(None, map(os.environ.get, self.variables)), "")
+            key = from_environment(*self.variables) or ""
         if not isinstance(key, str):
             raise AuthenticationError(f"The api_key function returned {type(key).__name__}; it must return text.")
         if not (key := key.strip().removeprefix("\ufeff")):
-            if self.required:
-                raise AuthenticationError(f"There is no API key; set {' or '.join(self.variables)}, or pass api_key=.")
+            if self.cure:
+                raise AuthenticationError(f"There is no API key; {self.cure}.")
             return {}
         if not (key.isascii() and key.isprintable()):
             raise AuthenticationError("The API key holds a line break or a non-ASCII character; copy it again.")
-        return {self.header: self.prefix + key}
+        return {self.header: f"Bearer {key}" if self.header == "Authorization" else key}
+
+
+def either(first: Auth, second: Auth) -> Auth:
+    """Authenticate by `second` whenever `first` has nothing to send."""
+    return lambda url, body: first(url, body) or second(url, body)
+
+
+def from_environment(*variables: str) -> str | None:
+    """The first of these variables that is set and not blank."""
+    return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), None)
+
+
+def check_region(name: str, value: str) -> str:
+    """A region or location, which becomes part of a host's name."""
+    if not isinstance(value, str) or not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", value):
+        raise ValueError(f"{name} must be a name such as us-east-1 or europe-west4, not {value!r}.")
+    return value
+
+
+def check_one_login(api_key: ApiKey, credentials: object) -> None:
+    """Refuse to guess which of two ways to authenticate was meant."""
+    if api_key is not None and credentials is not None:
+        raise ValueError("Both api_key and cloud credentials were given; pass only one of them.")
+
+
+def custom_headers(variable: str) -> dict[str, str]:
+    """The headers in a variable that holds lines of `Name: value`."""
+    lines = (line.partition(":") for line in os.environ.get(variable, "").splitlines())
+    return {name: value for name, colon, value in lines if colon}
 
 
 def clean_headers(headers: Mapping[str, str] | None) -> dict[str, str]:

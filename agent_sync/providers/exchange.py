@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from math import inf
@@ -13,9 +14,8 @@ from urllib3 import BaseHTTPResponse
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.chunks import Chunk
 from agent_sync.errors import AbortError, BrokenStreamError, ProviderError, ProviderTimeoutError
-from agent_sync.jsontext import decode_json
 from agent_sync.providers.address import BaseUrl
-from agent_sync.providers.faults import MAX_ERROR_BYTES, http_error, redact
+from agent_sync.providers.faults import MAX_ERROR_BYTES, Advice, http_error, redact
 from agent_sync.providers.model import CallStatus
 from agent_sync.providers.wire import Auth, WireFormat
 from agent_sync.transport.client import NETWORK_ERRORS, Client, drain, read_body
@@ -23,7 +23,7 @@ from agent_sync.transport.line import Line
 from agent_sync.transport.watchdog import Watchdog
 
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+_SECRET_HEADERS = ("auth", "key", "token", "secret", "cookie")
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,11 @@ class Endpoint:
     """A server, and all that is needed to talk to it."""
 
     provider: str
-    wire: WireFormat = field(repr=False)
     base_url: BaseUrl = field(repr=False)
     auth: Auth = field(repr=False)
     headers: Mapping[str, str] = field(repr=False)
     client: Client = field(repr=False)
+    advice: Advice
     connect_timeout: float
     first_output_timeout: float
     idle_timeout: float
@@ -44,8 +44,12 @@ class Endpoint:
 class Exchange:
     """One request and its response."""
 
-    def __init__(self, endpoint: Endpoint, url: str, body: bytes, token: CancellationToken, status: CallStatus) -> None:
-        self._endpoint, self._url, self._body, self._token, self._status = endpoint, url, body, token, status
+    def __init__(
+        self, endpoint: Endpoint, wire: WireFormat, url: str, body: bytes, token: CancellationToken, status: CallStatus
+    ) -> None:
+        self._endpoint, self._wire, self._url, self._body = endpoint, wire, url, body
+        self._token, self._status = token, status
+        self._break: Exception | None = None
         self._response: BaseHTTPResponse | None = None
         self._credentials: Mapping[str, str] = {}
         self._has_output = False
@@ -77,10 +81,11 @@ class Exchange:
                     watchdog.due = monotonic() + idle_timeout
                 else:
                     yield chunk
-            drain(response)
-        except (ProviderError, AbortError, *NETWORK_ERRORS, *_MALFORMED) as error:
+            if not self._break:
+                drain(response)
+        except (ProviderError, AbortError, ValueError, *NETWORK_ERRORS) as error:
             self._token.raise_if_cancelled()
-            return self._stalled() if line.token.is_cancellation_requested else self._typed(error)
+            return self._stalled() if line.token.is_cancellation_requested else self._typed(self._break or error)
         finally:
             watchdog.stop()
             line.close()
@@ -90,15 +95,22 @@ class Exchange:
         return None
 
     def _decode(self, response: BaseHTTPResponse) -> Iterator[Chunk]:
+        endpoint, wire = self._endpoint, self._wire
         if response.status >= 300:
-            raise http_error(response.status, response.headers, _read_error_body(response))
+            body = _read_error_body(response)
+            raise http_error(response.status, response.headers, body, endpoint.advice, wire.retry_statuses)
         content_type = response.headers.get("content-type", "").lower()
         if "html" in content_type:
-            raise ProviderError(f"{self._endpoint.base_url} answered with an HTML page; check base_url.")
-        body = read_body(response)
-        if "json" not in content_type:
-            return self._endpoint.wire.decode_stream(body)
-        return self._endpoint.wire.decode_whole(decode_json(b"".join(body)))
+            raise ProviderError(f"{endpoint.base_url} answered with an HTML page; check base_url.")
+        return wire.decode(self._read(response), streamed="json" not in content_type)
+
+    def _read(self, response: BaseHTTPResponse) -> Iterator[bytes]:
+        """A broken connection only ends the body, since the format decides whether the answer was whole by then."""
+        try:
+            yield from read_body(response)
+        except NETWORK_ERRORS as error:
+            self._break = error
+        self._token.raise_if_cancelled()
 
     def _stalled(self) -> ProviderError:
         setting = "idle_timeout" if self._has_output else "first_output_timeout"
@@ -108,20 +120,19 @@ class Exchange:
         )
 
     def _typed(self, error: Exception) -> ProviderError:
-        url = self._endpoint.base_url
         if isinstance(error, ProviderError):
             error.__context__ = None
             return error
-        if not isinstance(error, NETWORK_ERRORS):
-            return BrokenStreamError(f"The answer is not in the {self._endpoint.wire.api} format ({error!r:.200}).")
-        cause = _root_cause(error)
+        url, address, cause = self._endpoint.base_url, self._endpoint.advice.address, _root_cause(error)
         if self._response is not None:
             return BrokenStreamError(f"The connection broke before the answer ended ({cause}).", retryable=True)
         if isinstance(error, ConnectTimeout):
-            return ProviderTimeoutError(f"Connecting to {url} timed out; check base_url.", retryable=True)
+            return ProviderTimeoutError(f"Connecting to {url} timed out; check {address}.", retryable=True)
         if isinstance(error, SSLError) and "EOF" not in cause:
-            return ProviderError(f"TLS with {url} failed ({cause}); check base_url and REQUESTS_CA_BUNDLE.")
-        return ProviderError(f"Cannot reach {url} ({cause}); check base_url and that the server is up.", retryable=True)
+            return ProviderError(f"TLS with {url} failed ({cause}); check {address} and REQUESTS_CA_BUNDLE.")
+        return ProviderError(
+            f"Cannot reach {url} ({cause}); check {address} and that the server is up.", retryable=True
+        )
 
     def _describe(self, error: ProviderError) -> ProviderError:
         endpoint = self._endpoint
@@ -129,13 +140,14 @@ class Exchange:
         if self._response is not None:
             error.status_code = self._response.status
             error.request_id = next(filter(None, map(self._response.headers.get, _REQUEST_ID_HEADERS)), None)
-        own = [
-            value
-            for name, value in endpoint.headers.items()
-            if any(w in name.lower() for w in ("auth", "key", "token"))
+        if not error.request_id and (found := re.search(r'"request_id":\s*"([\w-]+)"', error.body or "")):
+            error.request_id = found[1]
+        keys = [
+            value.rpartition(" ")[2]
+            for name, value in (*endpoint.headers.items(), *self._credentials.items())
+            if any(word in name.lower() for word in _SECRET_HEADERS)
         ]
-        values = [*self._credentials.values(), *own]
-        redact(error, [*(value.rpartition(" ")[2] for value in values), *endpoint.base_url.secrets])
+        redact(error, [*keys, *endpoint.base_url.secrets])
         return error
 
 

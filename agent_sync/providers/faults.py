@@ -3,51 +3,75 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Container, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from agent_sync.errors import AuthenticationError, ContextOverflowError, ProviderError, RateLimitError
-from agent_sync.jsontext import decode_json, encode_json
+from agent_sync.jsontext import decode_json, encode_json, well_formed
 from agent_sync.transport.retry import read_retry_after
 
 MAX_ERROR_BYTES = 65536
+RETRY_STATUSES = frozenset({408, 409, 429, *range(500, 600)})
 
 _LONGEST_MESSAGE = 500
 _SHORTEST_SECRET = 6  # below this a key is a placeholder, and masking it would garble ordinary words
-_SPENT = r"insufficient_quota|credit_balance_exhausted|billing_not_active|spend_limit_(exceeded|reached)"
+_SPENT = (
+    r"insufficient_quota|credit_balance_exhausted|billing_not_active|billing_error|spend_limit_(exceeded|reached)"
+    r"|credit balance is too low"
+)
 _THROTTLED = r"rate.?limit|throttl|too many requests"
-_TRANSIENT = r"overloaded|server_?error|api_error|timeout|unavailable"
+_BAD_KEY = r"API_KEY_INVALID|API key not valid|API key expired|invalid_api_key|incorrect API key|authentication_error"
+_TRANSIENT = r"overloaded|server_?error|api_error|timeout|unavailable|internalServer|modelStreamError|system_resource"
+_NO_MODEL = r"model_not_found|model identifier is invalid|invalid model|not a valid model|model not exist"
 _OVERFLOW = (
     r"context_length_exceeded|maximum context length|exceeds the context window|prompt is too long|prompt_too_long"
-    r"|reduce the length of the messages|maximum prompt length|exceeds the max_model_len"
-    r"|exceeds the available context size|greater than the context length"
+    r"|reduce the length of the messages|maximum prompt length|exceeds the max_model_len|exceed context limit"
+    r"|exceeds the available context size|greater than the context length|input is too long|request_too_large"
+    r"|too many total text bytes|exceed model maximum|input token count.{0,40}exceeds the maximum"
 )
 
 
-def http_error(status: int, headers: Mapping[str, str], body: str) -> ProviderError:
+class Advice(NamedTuple):
+    """What a provider's user should check, for each kind of mistake."""
+
+    key: str = "the API key"
+    address: str = "base_url"
+    model: str = "the model's name and base_url, which often ends in /v1"
+
+
+PLAIN_ADVICE = Advice()
+
+
+def http_error(
+    status: int,
+    headers: Mapping[str, str],
+    body: str,
+    advice: Advice = PLAIN_ADVICE,
+    retry_statuses: Container[int] = RETRY_STATUSES,
+) -> ProviderError:
     """The error for a response whose status is not a success."""
     try:
         message = _message_in(decode_json(body))
     except ValueError:
         message = "an HTML page" if body.lstrip().startswith("<") else body.strip() or "no details"
-    error = _classify(status, f"HTTP {status}: {_shorten(message)}", body)
+    is_throttled = "throttl" in headers.get("x-amzn-errortype", "").lower()
+    error = _classify(429 if is_throttled else status, f"HTTP {status}: {_shorten(message)}", body, retry_statuses)
     error.status_code = status
-    error.retry_after = read_retry_after(headers)
-    if (hint := headers.get("x-should-retry")) in ("true", "false"):
+    error.retry_after = read_retry_after(headers) or error.retry_after
+    if (hint := headers.get("x-should-retry")) in ("true", "false") and not _mentions(_SPENT, body):
         error.retryable = hint == "true"
-    if advice := _advice(error, status):
-        error.args = (f"{str(error).rstrip('.')}; {advice}.",)
+    if cure := _cure(error, status, advice):
+        error.args = (f"{str(error).rstrip('.')}; {cure}.",)
     return error
 
 
 def stream_error(payload: Any) -> ProviderError:
     """The error for a failure that is reported after a status of 200."""
-    inner = payload.get("error", payload)
-    code = inner.get("code") or inner.get("status_code") if isinstance(inner, dict) else None
-    status = int(code) if str(code).isdecimal() and 400 <= int(str(code)) < 600 else None  # type: ignore[arg-type]
-    return _classify(
-        status, _shorten(_message_in(payload)), encode_json(payload)[:MAX_ERROR_BYTES].decode(errors="ignore")
-    )
+    inner = payload.get("error") or payload if isinstance(payload, dict) else None
+    codes = [str(inner.get(key)) for key in ("code", "status_code")] if isinstance(inner, dict) else []
+    status = next((int(code) for code in codes if re.fullmatch("[45][0-9][0-9]", code)), None)
+    body = encode_json(payload)[:MAX_ERROR_BYTES].decode(errors="ignore")
+    return _classify(status, _shorten(_message_in(payload)), body, RETRY_STATUSES)
 
 
 def redact(error: ProviderError, secrets: Iterable[str]) -> None:
@@ -58,31 +82,40 @@ def redact(error: ProviderError, secrets: Iterable[str]) -> None:
             error.body = error.body and error.body.replace(secret, "***")
 
 
-def _classify(status: int | None, message: str, body: str) -> ProviderError:
-    def mentions(pattern: str) -> bool:
-        return re.search(pattern, body, re.IGNORECASE) is not None
+def first_line(error: Exception) -> str:
+    """A library's error, short enough to stand inside one of our sentences."""
+    return _shorten(str(error.args[0] if error.args else type(error).__name__).partition("\n")[0]).rstrip(".")
 
-    if mentions(_SPENT):
+
+def _mentions(pattern: str, body: str) -> bool:
+    return re.search(pattern, body, re.IGNORECASE) is not None
+
+
+def _classify(status: int | None, message: str, body: str, retry_statuses: Container[int]) -> ProviderError:
+    if status == 402 or _mentions(_SPENT, body):
         return RateLimitError(message, body=body)
-    if status == 429 or (status is None and mentions(_THROTTLED)):
-        return RateLimitError(message, body=body, retryable=True)
-    if status in (401, 403):
+    if status == 429 or (status is None and _mentions(_THROTTLED, body)):
+        delay = re.search(r'"retryDelay":\s*"([0-9]{1,9}(\.[0-9]+)?)s"', body)
+        return RateLimitError(message, body=body, retryable=True, retry_after=(delay and float(delay[1])) or None)
+    if status in (401, 403) or _mentions(_BAD_KEY, body):
         return AuthenticationError(message, body=body)
-    if mentions(_OVERFLOW):
+    if _mentions(_OVERFLOW, body) or (status == 413 and not body):
         return ContextOverflowError(message, body=body)
-    retryable = mentions(_TRANSIENT) if status is None else status in (408, 409) or status >= 500
+    retryable = _mentions(_TRANSIENT, body) if status is None else status in retry_statuses
     return ProviderError(message, body=body, retryable=retryable)
 
 
-def _advice(error: ProviderError, status: int) -> str | None:
+def _cure(error: ProviderError, status: int, advice: Advice) -> str | None:
     if isinstance(error, AuthenticationError):
-        return "check the API key"
+        return f"check {advice.key}"
     if error.retry_after:
         return f"the server asks for a wait of {error.retry_after:g} seconds"
     if status < 400:
         return "redirects are not followed, so set base_url to the final address"
-    if status in (404, 405):
-        return "check the model's name and base_url, which often ends in /v1"
+    if status in (404, 405) or _mentions(_NO_MODEL, error.body or ""):
+        return f"check {advice.model}"
+    if status in (400, 422) and "stream_options" in (error.body or ""):
+        return "leave that field out with extra_body={'stream_options': None}"
     return None
 
 
@@ -92,8 +125,10 @@ def _message_in(payload: Any) -> str:
     if isinstance(payload, dict):
         for key in ("error", "message", "Message", "detail"):
             if payload.get(key):
-                return _message_in(payload[key])
-    return payload if isinstance(payload, str) else encode_json(payload).decode()
+                metadata = payload.get("metadata")  # a router puts the cause here
+                cause = metadata.get("raw") if isinstance(metadata, dict) else None
+                return _message_in(payload[key]) + (f": {_message_in(cause)}" if cause else "")
+    return well_formed(payload) if isinstance(payload, str) else encode_json(payload).decode()
 
 
 def _shorten(message: str) -> str:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, fields
+from itertools import chain
 from math import inf
 from typing import Any
 
 from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
 from agent_sync.checks import check_seconds
-from agent_sync.chunks import Chunk, RetryNotice
+from agent_sync.chunks import Chunk, Finish, RetryNotice
 from agent_sync.errors import ProviderError
 from agent_sync.history.mending import mend, outgoing
 from agent_sync.history.reading import MessageLike, read_messages
@@ -20,7 +21,9 @@ from agent_sync.providers.accumulator import Accumulator
 from agent_sync.providers.address import BaseUrl, clean_headers
 from agent_sync.providers.call import ModelCall
 from agent_sync.providers.exchange import Endpoint, Exchange
+from agent_sync.providers.faults import PLAIN_ADVICE, Advice
 from agent_sync.providers.model import Model, ModelRequest, ToolSpec
+from agent_sync.providers.replay import stamp, with_valid_replays
 from agent_sync.providers.wire import Auth, ModelSettings, WireFormat
 from agent_sync.transport.client import Client
 from agent_sync.transport.retry import Retry
@@ -37,6 +40,8 @@ class Provider:
         wire: WireFormat,
         base_url: str,
         auth: Auth,
+        advice: Advice = PLAIN_ADVICE,
+        own_headers: Mapping[str, str] | None = None,
         *,
         headers: Mapping[str, str] | None = None,
         retry: Retry = Retry(),
@@ -51,14 +56,14 @@ class Provider:
         check_seconds("first_output_timeout", first_output_timeout)
         check_seconds("idle_timeout", idle_timeout)
         url = BaseUrl(base_url)
-        self.name, self.retry, self.streams = name, retry, stream
+        self.name, self.retry, self.streams, self._wire = name, retry, stream, wire
         self.endpoint = Endpoint(
             provider=name,
-            wire=wire,
             base_url=url,
             auth=auth,
-            headers=_HEADERS | url.headers | clean_headers(headers),
+            headers=_HEADERS | url.headers | clean_headers(own_headers) | clean_headers(headers),
             client=Client(str(url)),
+            advice=advice,
             connect_timeout=min(inf if connect_timeout is None else connect_timeout, 86400),
             first_output_timeout=inf if first_output_timeout is None else first_output_timeout,
             idle_timeout=inf if idle_timeout is None else idle_timeout,
@@ -71,7 +76,18 @@ class Provider:
         known = [setting.name for setting in fields(ModelSettings)]
         if unknown := [setting for setting in settings if setting not in known]:
             raise TypeError(f"{unknown[0]} is not a model setting; use {', '.join(known)}.")
-        return HttpModel(name.strip(), self, ModelSettings(**settings))
+        name, chosen = name.strip(), ModelSettings(**settings)
+        wire = self.wire_for(name)
+        wire.check(name, chosen)
+        return HttpModel(name, self, wire, chosen)
+
+    def wire_for(self, model: str) -> WireFormat:
+        """The format in which this provider serves `model`."""
+        return self._wire
+
+    def path_for(self, model: str) -> str:
+        """What follows the base URL in a call to `model`. It is asked on the worker."""
+        return self._wire.path(model, self.streams)
 
     def complete(
         self,
@@ -108,6 +124,7 @@ class HttpModel:
 
     name: str
     served_by: Provider
+    wire: WireFormat = field(repr=False)
     settings: ModelSettings = field(repr=False)
 
     @property
@@ -118,19 +135,23 @@ class HttpModel:
     @property
     def api(self) -> str:
         """The wire format."""
-        return self.served_by.endpoint.wire.api
+        return self.wire.api
 
     def stream(self, request: ModelRequest, token: CancellationToken) -> Iterator[Chunk]:
         """Retry until there is output, and never after: two attempts must not be spliced."""
         request.status.sent = False
-        endpoint, streams = self.served_by.endpoint, self.served_by.streams
-        url = endpoint.base_url.join(endpoint.wire.path(self.name, streams))
-        payload = endpoint.wire.encode(self.name, request, self.settings, streams)
-        body = encode_json(_merge(payload, self.settings.extra_body or {}))
-        del payload
+        endpoint, wire = self.served_by.endpoint, self.wire
+        origin, bound = f"{self.provider}:{self.name}@{endpoint.base_url.host}", wire.binds_reasoning(self.name)
+        request = with_valid_replays(request, origin, bound)
+        try:
+            url = endpoint.base_url.join(self.served_by.path_for(self.name))
+            body = encode_json(self.encode(request))
+        except ProviderError as error:
+            error.provider = self.provider
+            raise
 
         def read_to_first_output() -> tuple[list[Chunk], Generator[Chunk, None, None]]:
-            head, rest = [], Exchange(endpoint, url, body, token, request.status).chunks()
+            head, rest = [], Exchange(endpoint, wire, url, body, token, request.status).chunks()
             for chunk in rest:
                 head.append(chunk)
                 if chunk.is_output:
@@ -142,8 +163,15 @@ class HttpModel:
 
         head, rest = self.served_by.retry.call(read_to_first_output, token, announce)
         with closing(rest):
-            yield from head
-            yield from rest
+            for chunk in chain(head, rest):
+                if type(chunk) is Finish and chunk.replay:
+                    chunk.replay |= stamp(request, origin, bound)
+                yield chunk
+
+    def encode(self, request: ModelRequest) -> dict[str, Any]:
+        """The JSON body for `request`."""
+        body = self.wire.encode(self.name, request, self.settings, self.served_by.streams)
+        return _merge(body, self.settings.extra_body or {})
 
 
 def complete(model: Model, request: ModelRequest, cancellation_token: TokenLike | None = None) -> AssistantMessage:

@@ -1,30 +1,36 @@
-"""Provider names, and the strings that stand for models."""
+"""Provider names, and the strings that stand for models. A format is imported when it is first asked for."""
 
 from __future__ import annotations
 
-import os
+from importlib import import_module
 from typing import Any
 
-from agent_sync.providers.address import ApiKey, KeyAuth
-from agent_sync.providers.chat_completions import ChatCompletions
+from agent_sync.providers.address import ApiKey
 from agent_sync.providers.model import Model
 from agent_sync.providers.provider import Provider
+from agent_sync.providers.vendors.compatible import SERVERS
+
+# Each is a module of `vendors`, whose `create` takes the name, base_url, api_key and options.
+_VENDORS = {name: name for name in ("openai", "azure", "anthropic", "bedrock", "gemini", "vertex")}
+_MODULES = _VENDORS | {"openai-chat": "openai"} | dict.fromkeys(SERVERS, "compatible")
 
 
 def create_provider(name: str, *, base_url: str | None = None, api_key: ApiKey = None, **options: Any) -> Provider:
     """A provider by name. `api_key` may be a function, called for each attempt.
 
-    `options` are `headers`, `retry`, `stream`, `connect_timeout`, `first_output_timeout` and `idle_timeout`.
+    All take `headers`, `retry`, `stream`, `connect_timeout`, `first_output_timeout` and `idle_timeout`. Some also
+    take `api_version`, `credentials`, `region`, `profile`, `project` or `location`.
     """
-    if name == "openai-chat":
-        url = base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
-        wire = ChatCompletions(max_tokens_field="max_completion_tokens", alternate_roles=False)
-        return Provider(name, wire, url, KeyAuth(api_key, ("OPENAI_API_KEY",)), **options)
-    if name == "openai-compatible":
-        if not base_url:
-            raise ValueError("openai-compatible has no default address; pass base_url= to create_provider().")
-        return Provider(name, ChatCompletions(), base_url, KeyAuth(api_key, required=False), **options)
-    raise ValueError(f"There is no provider {name!r}; use openai-chat or openai-compatible.")
+    if name not in _MODULES:
+        raise ValueError(f"There is no provider {name!r}; use one of {', '.join(sorted(_MODULES))}.")
+    create = import_module(f"agent_sync.providers.vendors.{_MODULES[name]}").create
+    known = [*(create.__kwdefaults__ or ()), *(Provider.__init__.__kwdefaults__ or ())]
+    if unknown := [option for option in options if option not in known]:
+        raise TypeError(
+            f"{name} has no option {unknown[0]}; use {', '.join(known)}, and give model settings to .model()."
+        )
+    provider: Provider = create(name, base_url, api_key, **options)
+    return provider
 
 
 def resolve_model(model: Model | str) -> Model:
@@ -32,14 +38,12 @@ def resolve_model(model: Model | str) -> Model:
     if isinstance(model, str):
         provider, _, name = model.strip().partition(":")
         if not name:
-            raise ValueError(
-                f"{model!r} names no provider; write it as 'provider:model', like 'openai-chat:gpt-5-mini'."
-            )
+            raise ValueError(f"{model!r} names no provider; write it as 'provider:model', like 'openai:gpt-5-mini'.")
         return create_provider(provider).model(name)
     for attribute in ("name", "provider", "api", "stream"):
         if not hasattr(model, attribute):
+            cure = "from_langchain_model(model)" if hasattr(model, "bind_tools") else "provider.model(name) or a Model"
             raise TypeError(
-                f"{type(model).__name__} is not a model, as it has no {attribute!r};"
-                " pass 'provider:model', provider.model(name) or a Model."
+                f"{type(model).__name__} is not a model, as it has no {attribute!r}; pass 'provider:model', {cure}."
             )
     return model

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, get_args
 
 from agent_sync.checks import check_count
 from agent_sync.chunks import Chunk
+from agent_sync.errors import BrokenStreamError
+from agent_sync.jsontext import decode_json
+from agent_sync.providers.faults import RETRY_STATUSES
 from agent_sync.providers.model import ModelRequest
+
+Json = dict[str, Any]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 # Given the URL and body of an attempt, returns its secret headers. It runs on the worker, and may block.
 Auth = Callable[[str, bytes], Mapping[str, str]]
+
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 
 
 @dataclass(frozen=True)
@@ -22,25 +31,80 @@ class ModelSettings:
     max_tokens: int | None = None
     top_p: float | None = None
     stop: tuple[str, ...] | list[str] | str | None = None
+    reasoning: Effort | None = None
+    cache: bool | Literal["1h"] | None = None
+    """Whether to opt in to prompt caching, where a vendor asks for that. None does so if the model allows it."""
     extra_body: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         check_count("max_tokens", self.max_tokens)
+        for name, value in (("temperature", self.temperature), ("top_p", self.top_p)):
+            if value is not None and (
+                type(value) is bool or not isinstance(value, (int, float)) or not 0 <= value < 100
+            ):
+                raise ValueError(f"{name} must be a small number from 0 up, such as 0.7, not {value!r}.")
+        if self.reasoning is not None and self.reasoning not in get_args(Effort):
+            raise ValueError(f"reasoning must be one of {', '.join(get_args(Effort))}, not {self.reasoning!r}.")
+        if self.cache not in (None, True, False, "1h"):
+            raise ValueError(f"cache must be True, False or '1h', not {self.cache!r}.")
+        if self.extra_body is not None and not isinstance(self.extra_body, Mapping):
+            raise TypeError(f"extra_body must be a dict, not {type(self.extra_body).__name__}.")
+
+    @property
+    def samples(self) -> bool:
+        """Whether `temperature` or `top_p` is set."""
+        return self.temperature is not None or self.top_p is not None
+
+    @property
+    def stop_sequences(self) -> list[str] | None:
+        """`stop` as a list."""
+        return [self.stop] if isinstance(self.stop, str) else list(self.stop) if self.stop else None
+
+    def cache_marker(self, kind: str) -> Json:
+        """What marks the end of a cached prefix."""
+        return {"type": kind, "ttl": "1h"} if self.cache == "1h" else {"type": kind}
 
 
-class WireFormat(Protocol):
+class WireFormat(ABC):
     """Turns a request into a body, and a body into chunks."""
 
     api: str
+    retry_statuses: Container[int] = RETRY_STATUSES
 
+    def check(self, model: str, settings: ModelSettings) -> None:
+        """Raise `ValueError` for a setting that cannot be honoured."""
+        if settings.cache == "1h":
+            raise ValueError(f"The {self.api} format chooses how long it caches; leave out cache='1h'.")
+
+    def binds_reasoning(self, model: str) -> bool:
+        """Whether the model refuses its signed reasoning once anything before it has changed."""
+        return False
+
+    @abstractmethod
     def path(self, model: str, stream: bool) -> str:
         """What follows the base URL."""
 
-    def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> dict[str, Any]:
-        """The JSON body."""
+    @abstractmethod
+    def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> Json:
+        """The JSON body. Any `replay` that is left in the messages is valid for this model."""
 
+    @abstractmethod
     def decode_stream(self, body: Iterator[bytes]) -> Iterator[Chunk]:
         """Chunks from a streamed body. Returns at the format's end; raises `BrokenStreamError` if there is none."""
 
+    @abstractmethod
     def decode_whole(self, payload: Any) -> Iterator[Chunk]:
         """Chunks from the JSON of an unstreamed answer."""
+
+    def decode(self, body: Iterator[bytes], *, streamed: bool) -> Iterator[Chunk]:
+        """Chunks from any bytes at all. What is not an answer raises a `ProviderError`."""
+        try:
+            yield from self.decode_stream(body) if streamed else self.decode_whole(decode_json(b"".join(body)))
+        except _MALFORMED as error:
+            cause = f"{type(error).__name__}: {str(error)[:100]}"
+            raise BrokenStreamError(f"The answer is not in the {self.api} format ({cause}); check base_url.") from None
+
+
+def present(**fields: Any) -> Json:
+    """The fields that have a value. Vendors refuse nulls and empty containers."""
+    return {name: value for name, value in fields.items() if value or isinstance(value, (int, float))}

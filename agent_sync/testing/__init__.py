@@ -1,7 +1,21 @@
 """Test your agents with no key or network: a scripted model, and a scripted loopback server."""
 
+from agent_sync.testing.formats.common import InvalidRequestError
 from agent_sync.testing.model import ScriptedModel
 from agent_sync.testing.script import Reply, call, refuse, say, silence
 from agent_sync.testing.server import ReceivedRequest, ScriptedServer
+from agent_sync.testing.strict import check_request, check_transcript
 
-__all__ = ["ReceivedRequest", "Reply", "ScriptedModel", "ScriptedServer", "call", "refuse", "say", "silence"]
+__all__ = [
+    "InvalidRequestError",
+    "ReceivedRequest",
+    "Reply",
+    "ScriptedModel",
+    "ScriptedServer",
+    "call",
+    "check_request",
+    "check_transcript",
+    "refuse",
+    "say",
+    "silence",
+]

@@ -11,7 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 RequestT = TypeVar("RequestT")
 
-End = Literal["finish", "length", "stall", "eof", "drop"]
+End = Literal["finish", "length", "refusal", "stall", "eof", "drop"]
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,9 @@ class Reply:
     calls: Sequence[tuple[str, str]] = ()
     """Each call's name, and its arguments as JSON text."""
     reasoning: Sequence[str] = ()
+    """Streamed first, and signed where the format has signatures."""
     end: End = "finish"
-    """After the last delta: finish, meet the token limit, go silent, end the body early, or drop the connection."""
+    """After the last delta: finish, meet the token limit or a filter, go silent, end the body early, or disconnect."""
     gap: float = 0
     """Seconds between deltas."""
     input_tokens: int = 10
@@ -79,10 +80,12 @@ class Script(Generic[RequestT]):
                 raise TimeoutError(f"Request {number} has not come within {timeout} seconds.")
             return self.requests[number - 1]
 
-    def _reply_to(self, request: RequestT) -> Reply:
+    def _reply_to(self, request: RequestT, refusal: str | None = None) -> Reply:
         with self._changed:
             self.requests.append(request)
             self._changed.notify_all()
+            if refusal:
+                return refuse(400, refusal, type="invalid_request_error")
             if not self._replies:
                 return refuse(400, f"The script has no reply left for request {len(self.requests)}.")
             entry = self._replies[0] if callable(self._replies[0]) else self._replies.popleft()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import socket
 import ssl
 import threading
@@ -16,8 +17,18 @@ from typing import Any
 from agent_sync.providers.model import Model
 from agent_sync.providers.provider import Provider
 from agent_sync.providers.registry import create_provider
-from agent_sync.testing import chat_completions
+from agent_sync.testing.formats.common import InvalidRequestError
 from agent_sync.testing.script import Reply, Script
+from agent_sync.testing.strict import FORMATS, check_request
+
+_ROUTES = {
+    "openai-chat": r"/chat/completions$",
+    "openai-responses": r"/responses$",
+    "anthropic": r"/messages$|:(streamR|r)awPredict$",
+    "bedrock": r"/converse(-stream)?$",
+    "gemini": r":(streamG|g)enerateContent$",
+}
+_WITHOUT_V1 = ("anthropic", "azure", "bedrock", "gemini", "vertex")
 
 
 @dataclass
@@ -34,16 +45,29 @@ class ReceivedRequest:
     """Set if the client closed the connection before the reply had ended."""
     hung_up_at: float | None = None
     """When that was seen, by `time.monotonic()`."""
+    refusal: str | None = None
+    """Why a strict server refused it, without using up a reply."""
+
+    @property
+    def api(self) -> str | None:
+        """The wire format that its path belongs to."""
+        return next((api for api, route in _ROUTES.items() if re.search(route, self.path.partition("?")[0])), None)
 
 
 class ScriptedServer(Script[ReceivedRequest]):
-    """Serves from the moment it is made until `close()`, which `with` calls. With `tls` it speaks HTTPS."""
+    """Serves from the moment it is made until `close()`, which `with` calls. With `tls` it speaks HTTPS.
+
+    It answers in the format that the path asks for. While `strict`, what the vendor would refuse gets a 400.
+    """
 
     def __init__(
-        self, *replies: Reply | str | Callable[[ReceivedRequest], Reply | str], tls: ssl.SSLContext | None = None
+        self,
+        *replies: Reply | str | Callable[[ReceivedRequest], Reply | str],
+        tls: ssl.SSLContext | None = None,
+        strict: bool = True,
     ) -> None:
         super().__init__(*replies)
-        self._tls = tls
+        self.strict, self._tls = strict, tls
         self._connections: set[socket.socket] = set()
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._closed = False
@@ -53,7 +77,8 @@ class ScriptedServer(Script[ReceivedRequest]):
 
     def provider(self, name: str = "openai-compatible", **options: Any) -> Provider:
         """A real provider that talks to this server."""
-        return create_provider(name, **{"base_url": f"{self.url}/v1", "api_key": "scripted-key", **options})
+        url = self.url if name in _WITHOUT_V1 else f"{self.url}/v1"
+        return create_provider(name, **{"base_url": url, "api_key": "scripted-key", **options})
 
     def model(self, name: str = "openai-compatible", **options: Any) -> Model:
         """A model of `provider(name, **options)`."""
@@ -114,7 +139,12 @@ class _Handler(BaseHTTPRequestHandler):
             raise ConnectionResetError
         headers = {name.lower(): value for name, value in self.headers.items()}
         request = ReceivedRequest(self.path, headers, json.loads(body or "{}"), self.client_address[1])
-        reply = self.server._reply_to(request)
+        if self.server.strict and (api := request.api):
+            try:
+                check_request(api, request.body, request.path)
+            except InvalidRequestError as error:
+                request.refusal = str(error)
+        reply = self.server._reply_to(request, request.refusal)
         try:
             self._play(reply, request)
         except OSError:
@@ -156,11 +186,12 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _render(reply: Reply, request: ReceivedRequest, number: int) -> tuple[str, list[bytes]]:
-    finishes = reply.end in ("finish", "length")
+    api, finishes = request.api or "openai-chat", reply.end in ("finish", "length", "refusal")
+    stream_type = "application/vnd.amazon.eventstream" if api == "bedrock" else "text/event-stream"
     if reply.raw is not None:
-        return "text/event-stream", list(reply.raw)
-    if not request.body.get("stream"):
-        body = json.dumps(chat_completions.whole(reply, number)).encode()
+        return stream_type, list(reply.raw)
+    if not (request.body.get("stream") or re.search("/converse-stream|:streamGenerateContent", request.path)):
+        body = json.dumps(FORMATS[api].whole(reply, number)).encode()
         return "application/json", [body if finishes else body[: len(body) // 2]]
-    output, ending = chat_completions.frames(reply, number)
-    return "text/event-stream", output + ending if finishes else output
+    output, ending = FORMATS[api].frames(reply, number)
+    return stream_type, output + ending if finishes else output

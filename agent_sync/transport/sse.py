@@ -64,13 +64,13 @@ def split_blocks(byte_chunks: Iterable[bytes], *, keep_last: bool = False) -> It
         if pending:
             # Only the new bytes are searched, so a large event in small reads costs linear time.
             pending += chunk
-            if len(pending) > MAX_EVENT_BYTES:
-                raise ProviderError(f"An event is larger than the limit of {MAX_EVENT_BYTES >> 20} MiB.")
-            if pending.find(b"\n\n", -len(chunk) - 1) < 0:
+            if pending.find(b"\n\n", -len(chunk) - 1) < 0 and len(pending) <= MAX_EVENT_BYTES:
                 continue
             chunk = bytes(pending)
             pending.clear()
         blocks = chunk.split(b"\n\n")
+        if len(chunk) > MAX_EVENT_BYTES and any(len(block.removesuffix(b"\n")) > MAX_EVENT_BYTES for block in blocks):
+            raise ProviderError(f"An event is larger than the limit of {MAX_EVENT_BYTES >> 20} MiB.")
         pending += blocks.pop()
         yield from blocks
     if keep_last and pending:
@@ -81,6 +81,9 @@ def read_block(block: bytes) -> tuple[bytes, bytes | None]:
     """The event name and the data of a block; the data is None if it has none."""
     if 10 not in block and block[:6] == b"data: ":
         return b"", block[6:]
+    first, _, second = block.partition(b"\ndata: ")
+    if second and first[:7] == b"event: " and 10 not in first and 10 not in second:
+        return first[7:], second
     name, data = b"", []
     for line in block.removeprefix(_BOM).split(b"\n"):
         field, _, value = line.partition(b":")

@@ -1,0 +1,1 @@
+"""One module for each wire format, and what they share. Nothing here does I/O."""

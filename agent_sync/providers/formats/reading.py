@@ -1,0 +1,83 @@
+"""What the decoders share. A server may send anything, so each value is checked on its way into a chunk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from agent_sync.chunks import UsageReport
+from agent_sync.errors import BrokenStreamError
+from agent_sync.jsontext import decode_json, encode_json
+from agent_sync.messages import Usage
+from agent_sync.providers.faults import stream_error
+from agent_sync.providers.wire import Json
+from agent_sync.transport.sse import read_block, split_blocks
+
+DONE: Json = {}
+"""Stands for `data: [DONE]`; compare with `is`."""
+
+
+def json_events(body: Iterator[bytes]) -> Iterator[Json]:
+    """The JSON of each server-sent event. One that reports an error raises it."""
+    for block in split_blocks(body, keep_last=True):
+        name, data = read_block(block)
+        if not data:
+            if not block.lstrip().startswith(b"{"):
+                continue
+            data = block  # Gemini reports a failure as bare JSON
+        try:
+            payload = decode_json(data)
+        except ValueError:
+            if name == b"error":
+                raise stream_error(data.decode(errors="replace")) from None
+            if data.strip() == b"[DONE]":
+                yield DONE
+            elif data.strip() and name not in (b"ping", b"keepalive"):
+                raise BrokenStreamError("The stream holds an event that is not whole JSON.", retryable=True) from None
+        else:
+            if name == b"error" or payload.get("error"):
+                raise stream_error(payload)
+            yield payload
+
+
+def checked(payload: Json, *expected: str) -> Json:
+    """An unstreamed body, unless it reports an error or has none of the `expected` keys."""
+    if payload.get("error"):
+        raise stream_error(payload)
+    if all(payload.get(key) is None for key in expected):
+        raise ValueError(f"it has no {expected[0]}")
+    return payload
+
+
+def ended_early() -> BrokenStreamError:
+    """The error for a stream that lacks its format's end."""
+    return BrokenStreamError("The stream ended before the answer did.", retryable=True)
+
+
+def as_text(value: object) -> str:
+    """A field that holds text or nothing."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    raise TypeError(f"{type(value).__name__} in place of text")
+
+
+def as_arguments(value: object) -> str:
+    """A call's arguments as JSON text, whether they came as text or parsed."""
+    return "" if not value else value if isinstance(value, str) else encode_json(value).decode()
+
+
+def as_count(value: Any) -> int:
+    """A field that holds a token count or nothing."""
+    return max(int(value or 0), 0)
+
+
+def usage_report(*, input: Any, output: Any, read: Any = 0, written: Any = 0, reasoning: Any = 0) -> UsageReport:
+    """A report whose `input` includes what was `read` from the cache and `written` to it."""
+    usage = Usage.trusted(
+        input_tokens=as_count(input),
+        output_tokens=as_count(output),
+        cache_read_tokens=as_count(read),
+        cache_write_tokens=as_count(written),
+        reasoning_tokens=as_count(reasoning),
+    )
+    return UsageReport(usage)

@@ -1,0 +1,91 @@
+"""What the encoders share: changes to the outgoing copy of a transcript that make a strict server accept it."""
+
+from __future__ import annotations
+
+import re
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from hashlib import sha256
+from typing import Any
+
+from agent_sync.messages import AssistantMessage, Media, Message, UserMessage
+from agent_sync.providers.model import ModelRequest
+from agent_sync.providers.wire import Json
+
+OPENING = UserMessage.trusted(text="(The conversation begins.)")
+BRIDGE = AssistantMessage.trusted(text="(no reply yet)")
+GO_ON = UserMessage.trusted(text="Continue.")
+
+_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+
+
+def system_text(request: ModelRequest) -> str:
+    """The instructions and every system message, for a format that has one place for them."""
+    texts = [request.instructions or "", *(message.text for message in request.messages if message.role == "system")]
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def turns(
+    messages: Iterable[Message],
+    blocks_of: Callable[[Any], list[Json]],
+    needs_own_turn: Callable[[UserMessage], bool] = lambda message: False,
+) -> Iterator[tuple[bool, list[Json]]]:
+    """Alternating turns, the first and last the user's: whether each is the assistant's, and its blocks.
+
+    Tool results are the user's. A user message joins their turn unless it `needs_own_turn`.
+    """
+    blocks: list[Json] = []
+    is_assistant = has_results = False
+    for message in messages:
+        role = message.role
+        if role == "system":
+            continue
+        if (role == "assistant") != is_assistant:
+            yield is_assistant, blocks or blocks_of(OPENING)
+            blocks, is_assistant, has_results = [], not is_assistant, role == "tool"
+        elif has_results and message.role == "user" and needs_own_turn(message):
+            yield from ((False, blocks), (True, blocks_of(BRIDGE)))
+            blocks, has_results = [], False
+        blocks += blocks_of(message)
+    if is_assistant:
+        yield True, blocks
+        blocks = []
+    yield False, blocks or blocks_of(GO_ON)
+
+
+def with_tool_media_as_user_turns(messages: Iterable[Message]) -> Iterator[Message]:
+    """For a model whose tool results hold only text: their media follow the last result of the turn."""
+    held: list[Media] = []
+    for message in messages:
+        if message.role == "tool":
+            if message.media:
+                held += (media.replace(position=None) for media in message.media)
+                message = message.replace(media=())
+        elif held:
+            yield _attached(held)
+            held = []
+        yield message
+    if held:
+        yield _attached(held)
+
+
+def _attached(media: list[Media]) -> UserMessage:
+    return UserMessage.trusted(text="Attached by the tools above:", media=tuple(media))
+
+
+def portable_id(call_id: str, allowed: re.Pattern[str] = _PORTABLE_ID) -> str:
+    """The id, or if it is not `allowed` a repeatable stand-in that every vendor takes: nine letters and digits."""
+    if allowed.fullmatch(call_id):
+        return call_id
+    return b64encode(sha256(call_id.encode(errors="replace")).digest(), b"aA")[:9].decode()
+
+
+def portable_name(name: str) -> str:
+    """A called tool's name. A model may have made up one that would get every later request refused."""
+    return _portable_name(name[:64])
+
+
+@lru_cache(maxsize=1024)
+def _portable_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "unnamed"

@@ -1,0 +1,151 @@
+"""A LangChain chat model as a `Model`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from agent_sync.cancellation.token import CancellationToken
+from agent_sync.chunks import Chunk, Finish, ReasoningDelta, TextDelta, ToolCallDelta
+from agent_sync.errors import missing_extra
+from agent_sync.messages import EMPTY_USAGE, Media, Message, StopReason, split_parts
+from agent_sync.providers.faults import http_error, redact
+from agent_sync.providers.formats.reading import as_arguments, usage_report
+from agent_sync.providers.formats.schemas import with_schema_in_instructions
+from agent_sync.providers.formats.transcript import portable_id, system_text, with_tool_media_as_user_turns
+from agent_sync.providers.model import Model, ModelRequest
+from agent_sync.providers.wire import Json, present
+
+_STOP_REASONS: dict[str, StopReason] = {
+    **dict.fromkeys(("length", "max_tokens", "incomplete"), "length"),
+    **dict.fromkeys(("content_filter", "content_filtered", "refusal", "safety"), "refusal"),
+}
+
+
+def from_langchain_model(chat_model: Any) -> Model:
+    """Use a LangChain chat model, with tools, usage and streaming.
+
+    A cancel returns at once, but the model's own connection can be closed only when its next chunk comes.
+    """
+    try:
+        from langchain_core.runnables import Runnable
+    except ImportError as error:
+        raise missing_extra("langchain", "from_langchain_model") from error
+    if not isinstance(chat_model, Runnable) or not hasattr(chat_model, "bind_tools"):
+        raise TypeError(
+            f"from_langchain_model takes a chat model such as ChatOpenAI(), not {type(chat_model).__name__}."
+        )
+    return _LangChainModel(chat_model)
+
+
+class _LangChainModel:
+    provider = "langchain"
+    api = "langchain"
+
+    def __init__(self, chat_model: Any) -> None:
+        self._chat = chat_model
+        names = (getattr(chat_model, attribute, None) for attribute in ("model_name", "model", "model_id"))
+        self.name = next((name for name in names if name and isinstance(name, str)), type(chat_model).__name__)
+
+    def stream(self, request: ModelRequest, token: CancellationToken) -> Iterator[Chunk]:
+        answer = _Answer()
+        # ChatOpenAI asks for usage by itself only at OpenAI's own address.
+        options = {"stream_usage": True} if getattr(self._chat, "stream_usage", False) is None else {}
+        try:
+            with closing(self._with_tools(request).stream(_encode_messages(request), **options)) as messages:
+                for message in messages:
+                    token.raise_if_cancelled()  # a chunk with no output in it is a chance to hang up too
+                    yield from answer.read(message)
+        except Exception as error:
+            if not isinstance(status := getattr(error, "status_code", None), int):
+                raise
+            fault = http_error(status, {}, str(error))
+        else:
+            yield Finish(answer.stop_reason)
+            return
+        fault.provider = self.provider
+        redact(fault, [key.get_secret_value() for key in vars(self._chat).values() if hasattr(key, "get_secret_value")])
+        raise fault
+
+    def _with_tools(self, request: ModelRequest) -> Any:
+        if not request.tools:
+            return self._chat
+        tools = [
+            {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
+            for t in request.tools
+        ]
+        # Other integrations would take "none" for the name of a tool.
+        forbids = not request.allow_tools and "openai" in getattr(self._chat, "_llm_type", "")
+        return self._chat.bind_tools(tools, **present(tool_choice="none" if forbids else None))
+
+
+def _encode_messages(request: ModelRequest) -> list[Any]:
+    from langchain_core.messages import SystemMessage
+
+    system = system_text(with_schema_in_instructions(request))
+    turns = [
+        _encode(message) for message in with_tool_media_as_user_turns(request.messages) if message.role != "system"
+    ]
+    return [SystemMessage(system), *turns] if system else turns
+
+
+def _encode(message: Message) -> Any:
+    from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+
+    if message.role == "assistant":
+        calls = [{"id": portable_id(call.id), "name": call.name, "args": call.arguments} for call in message.tool_calls]
+        return AIMessage(message.text, tool_calls=calls)
+    if message.role == "tool":
+        call_id, status = portable_id(message.tool_call_id), "error" if message.is_error else "success"
+        return ToolMessage(message.text, tool_call_id=call_id, name=message.tool_name or None, status=status)
+    if message.role == "user" and message.media:
+        return HumanMessage([_encode_part(part) for part in split_parts(message)])
+    return HumanMessage(message.text)
+
+
+def _encode_part(part: str | Media) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    source = present(url=part.url, base64=part.data, mime_type=part.media_type)
+    if part.media_type.startswith("image/"):
+        return {"type": "image", **source}
+    return {"type": "file", **source, "extras": {"filename": part.name or "document.pdf"}}
+
+
+class _Answer:
+    def __init__(self) -> None:
+        self.stop_reason: StopReason = "stop"
+        self._usage = EMPTY_USAGE
+        self._calls = 0
+        self._by_index: dict[object, int] = {}
+
+    def read(self, message: Any) -> Iterator[Chunk]:
+        for block in message.content_blocks:
+            if block["type"] == "text" and block.get("text"):
+                yield TextDelta(block["text"])
+            elif block["type"] == "reasoning" and block.get("reasoning"):
+                yield ReasoningDelta(block["reasoning"])
+        # A model that cannot stream gives one whole message.
+        fragments = getattr(message, "tool_call_chunks", None)
+        for call in [*message.tool_calls, *message.invalid_tool_calls] if fragments is None else fragments:
+            index = call.get("index")
+            if index is None or index not in self._by_index:
+                self._by_index[index] = self._calls
+                self._calls += 1
+            yield ToolCallDelta(
+                self._by_index[index], call.get("id") or "", call.get("name") or "", as_arguments(call.get("args"))
+            )
+        if usage := message.usage_metadata:  # LangChain's chunks add up
+            cache = usage.get("input_token_details") or {}
+            report = usage_report(
+                input=usage["input_tokens"],
+                output=usage["output_tokens"],
+                read=cache.get("cache_read"),
+                written=cache.get("cache_creation"),
+                reasoning=(usage.get("output_token_details") or {}).get("reasoning"),
+            )
+            report.usage = self._usage = self._usage + report.usage
+            yield report
+        for key in ("finish_reason", "stop_reason", "stopReason", "done_reason", "status"):
+            self.stop_reason = _STOP_REASONS.get(str(message.response_metadata.get(key)).lower(), self.stop_reason)

@@ -1,0 +1,133 @@
+"""Signatures and other opaque data, which go back only to where they are valid.
+
+A message's `replay` holds its `version`, its `origin`, for some models a digest of the `prefix` that it was signed
+over, and what its format keeps. Most formats keep `parts`: the order of opaque blocks, runs of text and calls.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any
+
+from agent_sync.jsontext import encode_json
+from agent_sync.messages import AssistantMessage, Message, ToolCall
+from agent_sync.providers.model import ModelRequest
+from agent_sync.providers.wire import Json
+
+REPLAY_VERSION = 1
+
+# Text, a call or an opaque block, and the fields that came with it.
+Piece = tuple[str | ToolCall | Json, Json]
+
+
+def with_valid_replays(request: ModelRequest, origin: str, bound: bool) -> ModelRequest:
+    """The request without the replays that were made elsewhere or, if `bound`, after another prefix."""
+    if not any(message.replay for message in request.messages if message.role == "assistant"):
+        return request
+    prefix = _Prefix(request) if bound else None
+    messages = []
+    for message in request.messages:
+        if (
+            message.role == "assistant"
+            and message.replay
+            and not message.replay.items() >= _stamp(origin, prefix).items()
+        ):
+            message = message.replace(replay=None)
+        messages.append(message)
+        if prefix:
+            prefix.add(message)
+    return replace(request, messages=messages)
+
+
+def stamp(request: ModelRequest, origin: str, bound: bool) -> Json:
+    """What `with_valid_replays` will look for in the replay of the answer to `request`."""
+    prefix = _Prefix(request) if bound else None
+    if prefix:
+        for message in request.messages:
+            prefix.add(message)
+    return _stamp(origin, prefix)
+
+
+def _stamp(origin: str, prefix: _Prefix | None) -> Json:
+    return {"version": REPLAY_VERSION, "origin": origin} | ({"prefix": prefix.digest()} if prefix else {})
+
+
+class _Prefix:
+    """A running digest of all that a model is shown."""
+
+    def __init__(self, request: ModelRequest) -> None:
+        system = [message.text for message in request.messages if message.role == "system"]  # all are sent first
+        tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
+        self._hash = sha256(encode_json([request.instructions, system, tools, request.output_schema]))
+
+    def add(self, message: Message) -> None:
+        shown: list[Any] = [message.role, message.text]
+        if message.role == "assistant":
+            shown += bool(message.replay), [(call.id, call.name, call.arguments) for call in message.tool_calls]
+        elif message.role == "user" or message.role == "tool":
+            shown += [(media.data or media.url, media.position) for media in message.media]
+            shown.append(message.role == "tool" and message.is_error)
+        self._hash.update(encode_json(shown))
+
+    def digest(self) -> str:
+        return self._hash.hexdigest()[:32]
+
+
+class Layout:
+    """Notes the parts of an answer as they come. Text and calls are noted by position, never by content."""
+
+    def __init__(self) -> None:
+        self._parts: list[Json] = []
+
+    def add_block(self, block: Json) -> None:
+        """Note an opaque block, which the decoder may still fill, or empty to withdraw it."""
+        self._parts.append({"block": block})
+
+    def add_text(self, length: int, fields: Json | None = None) -> None:
+        """Note more text. It extends the run before it, unless both have fields."""
+        last = self._parts[-1] if self._parts else {}
+        if "text" not in last or (fields and "fields" in last):
+            self._parts.append(last := {"text": 0})
+        last["text"] += length
+        if fields:
+            last["fields"] = fields
+
+    def add_call(self, fields: Json | None = None) -> None:
+        """Note the next call."""
+        self._parts.append({"call": True, "fields": fields} if fields else {"call": True})
+
+    def replay(self) -> Json | None:
+        """The message's replay, if its text and calls do not say it all."""
+        parts = [part for part in self._parts if part.get("block", True)]
+        return {"parts": parts} if any("block" in part or "fields" in part for part in parts) else None
+
+
+def pieces(message: AssistantMessage) -> list[Piece]:
+    """The message's own text and calls, with its opaque blocks put back among them. It never ends with a block."""
+    if not message.replay:
+        plain: list[Piece] = [(message.text, {})] if message.text else []
+        return plain + [(call, {}) for call in message.tool_calls] if message.tool_calls else plain
+    parts = message.replay["parts"]
+    text, calls = message.text, iter(message.tool_calls)
+    rewritten = sum(part.get("text", 0) for part in parts) != len(text)
+    found: list[Piece] = []
+    start = end = 0
+    for part in parts:
+        fields = part.get("fields", {})
+        if "block" in part:
+            found.append((part["block"], fields))
+        elif "text" in part:
+            end = len(text) if rewritten else end + part["text"]
+            if text[start:end].strip():  # a blank run goes with the next
+                found.append((text[start:end], fields))
+                start = end
+        elif call := next(calls, None):
+            found.append((call, fields))
+    if rewritten and text[start:].strip():
+        first_call = next((i for i, piece in enumerate(found) if isinstance(piece[0], ToolCall)), len(found))
+        found.insert(first_call, (text, {}))
+    found += ((call, {}) for call in calls)
+    while found and isinstance(found[-1][0], dict):
+        found.pop()
+    return found

@@ -1,0 +1,1 @@
+"""Where each provider is, how it authenticates, and which format it speaks."""

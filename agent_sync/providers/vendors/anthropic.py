@@ -1,0 +1,24 @@
+"""Anthropic's own API."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from agent_sync.providers.address import ApiKey, KeyAuth, custom_headers, either, from_environment
+from agent_sync.providers.faults import Advice
+from agent_sync.providers.formats.anthropic import DEFAULT_VERSION, AnthropicMessages
+from agent_sync.providers.provider import Provider
+
+_ADVICE = Advice(key="the API key (api_key= or ANTHROPIC_API_KEY)", model="the model's name and base_url")
+_CURE = "set ANTHROPIC_API_KEY, or pass api_key="
+
+
+def create(
+    name: str, base_url: str | None, api_key: ApiKey, *, api_version: str = DEFAULT_VERSION, **options: Any
+) -> Provider:
+    """Reads the variables that Anthropic's SDK reads."""
+    url = base_url or from_environment("ANTHROPIC_BASE_URL") or "https://api.anthropic.com"
+    key = KeyAuth(api_key, ("ANTHROPIC_API_KEY",), "x-api-key")
+    token = KeyAuth(None, ("ANTHROPIC_AUTH_TOKEN",) if api_key is None else (), cure=_CURE)
+    headers = {"anthropic-version": api_version} | custom_headers("ANTHROPIC_CUSTOM_HEADERS")
+    return Provider(name, AnthropicMessages(api_version), url, either(key, token), _ADVICE, headers, **options)
