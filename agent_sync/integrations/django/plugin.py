@@ -1,0 +1,34 @@
+"""Tools and Django's database connections."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from django.db import connections, transaction
+
+from agent_sync.loop.plugin import Plugin
+from agent_sync.loop.run import Run
+from agent_sync.messages import ToolCall
+from agent_sync.result import RunResult
+from agent_sync.worker_connections import close_worker_connections
+
+
+class DatabasePlugin(Plugin):
+    """Inside `atomic()`, gives each tool a savepoint, so one that fails leaves the transaction usable.
+
+    It also closes the connections that a `parallel=True` tool, or a run under `start`, opened on a worker.
+    """
+
+    @contextmanager
+    def around_tool(self, run: Run, call: ToolCall) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(close_worker_connections)
+            for connection in connections.all(initialized_only=True):
+                if connection.in_atomic_block:  # otherwise a slow tool would hold a transaction that nobody asked for
+                    stack.enter_context(transaction.atomic(using=connection.alias))
+            yield
+
+    def session_end(self, run: Run, result: RunResult[Any]) -> None:
+        close_worker_connections()

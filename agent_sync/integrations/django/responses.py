@@ -1,0 +1,64 @@
+"""Runs in Django views, under WSGI or ASGI."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from contextvars import ContextVar, copy_context
+from typing import TYPE_CHECKING, Any
+
+from asgiref.sync import sync_to_async
+from django.core.signals import request_finished, request_started
+from django.dispatch import receiver
+from django.http import HttpRequest, StreamingHttpResponse
+
+from agent_sync.cancellation.token import CancellationToken
+from agent_sync.integrations import wsgi
+from agent_sync.loop.stream import EventStream
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_current_environ: ContextVar[Mapping[str, Any] | None] = ContextVar("agent_sync_environ", default=None)
+
+
+def sse_response(
+    stream: EventStream[Any], request: HttpRequest | None = None, **options: Unpack[wsgi.SSEOptions]
+) -> StreamingHttpResponse:
+    """The run as server-sent events, with the options of `wsgi.sse`. Tools run on the view's thread.
+
+    `request` may be left out under WSGI if this package is in INSTALLED_APPS.
+    """
+    return _SSEResponse(wsgi.sse(stream, environ=request.META if request else _current_environ.get(), **options))
+
+
+def disconnect_token(request: HttpRequest) -> CancellationToken:
+    """A token that is cancelled when the request's client leaves, for a view that does not stream."""
+    return wsgi.disconnect_token(request.META)
+
+
+@receiver([request_started, request_finished])
+def _remember_environ(environ: Mapping[str, Any] | None = None, **signal: object) -> None:
+    _current_environ.set(environ)
+
+
+class _SSEResponse(StreamingHttpResponse):
+    def __init__(self, body: wsgi.SSEBody) -> None:
+        super().__init__(body, headers=dict(body.headers))
+        self._body = body
+        self._context = copy_context()
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        """Under ASGI, Django would read a synchronous body to its end before it sent any."""
+        pieces, on_the_views_thread = iter(self), sync_to_async(self._context.run)
+
+        def step() -> bytes | None:
+            return next(pieces, None)
+
+        try:
+            # Django cancels this task when the client leaves. Unshielded, that would wait for the silent model.
+            while (piece := await asyncio.shield(on_the_views_thread(step))) is not None:
+                yield piece
+        finally:
+            await asyncio.to_thread(self._body.client_left)
+            await on_the_views_thread(self._body.close)

@@ -1,0 +1,31 @@
+from examples.chat import files
+
+SECRET_KEY = files.secret_key()
+ALLOWED_HOSTS = ["127.0.0.1", "localhost"]
+ROOT_URLCONF = "examples.django_chat.urls"
+INSTALLED_APPS = ["django.contrib.sessions", "agent_sync.integrations.django"]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "django.middleware.gzip.GZipMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+]
+TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates", "DIRS": [files.TEMPLATES]}]
+DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": files.DATA / "django.sqlite3"}}
+
+# A Stop may reach any worker, so they must share the cache. On several machines, use RedisCache.
+CACHES = {
+    "default": {
+        "BACKEND": "django.core.cache.backends.filebased.FileBasedCache",
+        "LOCATION": files.DATA / "django_cache",
+    }
+}
+
+# Without DEBUG, Django would keep a view's traceback off the console.
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "handlers": {"console": {"class": "logging.StreamHandler"}},
+    "root": {"handlers": ["console"], "level": "WARNING"},
+}

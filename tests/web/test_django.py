@@ -1,0 +1,151 @@
+import threading
+
+import pytest
+
+pytest.importorskip("django")
+
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
+from django.db import DatabaseError, connections, transaction
+from django.test import RequestFactory, override_settings
+from django.test.utils import CaptureQueriesContext
+
+from agent_sync import Agent, Conversation, ConversationConflictError, tool
+from agent_sync.integrations.django import DatabasePlugin, DjangoStore, sse_response
+from agent_sync.stores.contract import StoreContract
+from agent_sync.testing import ScriptedModel, call, say
+from tests.support import eventually, results, texts
+from tests.web.servers import events
+
+
+@pytest.fixture
+def store(alias):
+    return DjangoStore(alias)
+
+
+class TestDjangoStore(StoreContract):
+    def leave_thread(self):
+        connections.close_all()
+
+
+def test_the_migration_matches_the_models(alias):
+    call_command("makemigrations", "agent_sync", check=True, dry_run=True, verbosity=0)
+
+
+def test_rows_of_the_first_release_are_read(store):
+    key = "2e7d2c03a9507ae265ecf5b5356885a53393a2029d241394997265a1a25aefc6"
+    with connections[store.using].cursor() as cursor:
+        cursor.execute("INSERT INTO agent_sync_storedconversation VALUES (%s, 'c', 'head', CURRENT_TIMESTAMP)", [key])
+        cursor.execute(
+            "INSERT INTO agent_sync_storedmessage (conversation_id, position, data) VALUES (%s, 0, 'a')", [key]
+        )
+    assert (store.ids(), store.head("c"), store.rows("c")) == (["c"], "head", ["a"])
+
+
+def test_a_store_without_its_app_says_what_to_add(django_project):
+    with override_settings(INSTALLED_APPS=[]), pytest.raises(ImproperlyConfigured, match="INSTALLED_APPS"):
+        DjangoStore().ids()
+
+
+def test_a_turn_costs_the_same_queries_however_long_the_history(store):
+    chat = Conversation(Agent(ScriptedModel(lambda request: "A")), store=store)
+    costs = []
+    for _ in range(20):
+        with CaptureQueriesContext(connections[store.using]) as queries:
+            chat.prompt("Q")
+        costs.append(len(queries))
+    assert len(set(costs[1:])) == 1
+
+
+def test_a_conflict_leaves_the_callers_transaction_usable(store):
+    with transaction.atomic(store.using):
+        first, second = (Conversation(Agent(ScriptedModel("A")), store=store, id="c") for _ in range(2))
+        first.prompt("One")
+        assert not store.write("c", None, "rival", 0, [])
+        with pytest.raises(ConversationConflictError):
+            second.prompt("Two")
+        second.reload()
+    assert texts(second.messages) == ["One", "A"]
+
+
+def test_a_rollback_takes_the_conversation_with_it(store):
+    with transaction.atomic(store.using):
+        Conversation(Agent(ScriptedModel("A")), store=store).prompt("Q")
+        transaction.set_rollback(True, store.using)
+    assert store.ids() == []
+
+
+def test_a_response_that_is_closed_early_saves_the_text_so_far(store):
+    agent = Agent(ScriptedModel(say("Hel", end="stall")))
+    response = sse_response(Conversation(agent, store=store, id="c").stream("Q"), RequestFactory().get("/"))
+    assert any(b"Hel" in piece for piece in response)
+    response.close()
+    assert texts(Conversation(agent, store=store, id="c").messages) == ["Q", "Hel"]
+
+
+def test_options_reach_the_body(django_project):
+    response = sse_response(Agent(ScriptedModel("A")).stream("Q"), format="vercel")
+    assert response["x-vercel-ai-ui-message-stream"] == "v1" and b"data: [DONE]" in response.getvalue()
+    assert events(sse_response(Agent(ScriptedModel("A")).stream("Q")))[-1] == ("done", {"status": "completed"})
+
+
+def clashing_agent(store, **options):
+    def create(name: str, clash: bool) -> None:
+        from agent_sync.integrations.django.models import StoredConversation
+
+        store.write(name, None, "head", 0, [])
+        if clash:
+            StoredConversation.objects.using(store.using).first().save(force_insert=True)
+
+    replies = [call("create", name=name, clash=name == "undone") for name in ("before", "undone", "after")]
+    return Agent(ScriptedModel(*replies, "Done"), tools=[create], **options)
+
+
+def test_a_tools_database_error_poisons_a_transaction(store):
+    with transaction.atomic(store.using):
+        clashing_agent(store).invoke("Go")
+        with pytest.raises(DatabaseError):
+            store.ids()
+
+
+def test_with_the_plugin_only_the_failed_tools_work_is_undone(store):
+    with transaction.atomic(store.using):
+        result = clashing_agent(store, plugins=[DatabasePlugin()]).invoke("Go")
+    assert [message.is_error for message in results(result)] == [False, True, False]
+    assert store.ids() == ["after", "before"]
+
+
+def test_outside_a_transaction_the_plugin_begins_none_and_keeps_the_callers_connection(alias):
+    def look() -> bool:
+        return connections[alias].in_atomic_block
+
+    connections[alias].ensure_connection()
+    before = connections[alias].connection
+    result = Agent(ScriptedModel(call("look"), "Done"), tools=[look], plugins=[DatabasePlugin()]).invoke("Go")
+    assert texts(results(result)) == ["false"] and connections[alias].connection is before
+
+
+def query(alias):
+    with connections[alias].cursor() as cursor:
+        cursor.execute("SELECT 1")
+
+
+def test_worker_tools_leave_no_connection_open_even_if_they_raise(alias, opened):
+    together = threading.Barrier(3)
+
+    @tool(parallel=True)
+    def work(fail: bool) -> None:
+        query(alias)
+        together.wait()
+        assert not fail
+
+    model = ScriptedModel(say(calls=[("work", {"fail": fail}) for fail in (False, True, False)]), "Done")
+    Agent(model, tools=[work], plugins=[DatabasePlugin()]).invoke("Go")
+    assert [each.connection for each in opened] == [None] * 3
+
+
+def test_a_background_run_leaves_no_connection_open(store, opened):
+    agent = Agent(ScriptedModel("A", "B"), plugins=[DatabasePlugin()])
+    agent.start("Go", on_stream=lambda chunk: query(store.using)).result()
+    Conversation(Agent(agent.model), store=store).start("Go").result()
+    assert len(opened) >= 2 and eventually(lambda: all(each.connection is None for each in opened))

@@ -1,0 +1,279 @@
+import gc
+import logging
+import select
+import socket
+import threading
+from wsgiref.simple_server import make_server
+from wsgiref.validate import validator
+
+import pytest
+
+from agent_sync import Agent, Deny, ToolContext, input_guardrail, tool
+from agent_sync.events import AgentEnd, TurnStart
+from agent_sync.integrations.wsgi import disconnect, disconnect_token, sse
+from agent_sync.loop.background_stream import BackgroundStream
+from agent_sync.testing import ScriptedModel, call, refuse, say, silence
+from tests.support import PATIENCE, hooks, in_thread
+from tests.web.servers import events, read_until, visit
+
+
+def lookup(key: str, ctx: ToolContext) -> str:
+    ctx.progress("Looking")
+    return "private"
+
+
+def run(*replies, **options):
+    return Agent(ScriptedModel(*replies), **{"tools": [lookup], **options}).stream("Hi")
+
+
+def advance(body, wanted):
+    assert any(wanted in piece for piece in body)
+
+
+@pytest.fixture
+def connection():
+    """An environ with the server's end, and the client's end."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        client = socket.create_connection(listener.getsockname())
+        with client, listener.accept()[0] as served:
+            yield {"gunicorn.socket": served}, client
+
+
+def test_by_default_a_browser_gets_only_text_and_the_status():
+    stream = run(say("A", reasoning=["private"], calls=[("lookup", {"key": "private"})]), refuse(400, "private"))
+    assert events(sse(stream)) == [("text", {"text": "A"}), ("done", {"status": "error"})]
+
+
+def test_more_is_sent_when_asked_for():
+    stream = run(say(reasoning=["Hm"], calls=[("lookup", {"key": "k"})]), refuse(400, "Too bad"))
+    got = events(sse(stream, include=["tools", "reasoning", "errors", TurnStart]))
+    call_id = stream.result().messages[1].tool_calls[0].id
+    assert got[:-1] == [
+        ("turn_start", {"type": "turn_start"}),
+        ("reasoning", {"text": "Hm"}),
+        ("tool_call", {"id": call_id, "name": "lookup", "arguments": {"key": "k"}}),
+        ("tool_progress", {"id": call_id, "message": "Looking"}),
+        ("tool_result", {"id": call_id, "text": "private", "is_error": False}),
+        ("turn_start", {"type": "turn_start"}),
+    ]
+    assert "Too bad" in got[-1][1]["error"]
+
+
+def test_a_whole_event_comes_before_done():
+    assert [name for name, _ in events(sse(run("A"), include=[AgentEnd]))] == ["text", "agent_end", "done"]
+
+
+@pytest.mark.parametrize("include", [[], ["errors"]])
+def test_a_guardrails_reason_counts_as_error_text(include):
+    stream = run(guardrails=[input_guardrail(lambda text, run: Deny("Rule 4"))])
+    expected = {"status": "blocked", "error": "Rule 4"} if include else {"status": "blocked"}
+    assert events(sse(stream, include=include)) == [("done", expected)]
+
+
+@pytest.mark.parametrize("include", [[], ["tools"]])
+def test_a_pause_shows_its_calls_only_with_tools_and_never_its_checkpoint(include):
+    stream = run(call("lookup", key="k"), tools=[tool(needs_approval=True)(lookup)])
+    [(_, done)] = events(sse(stream, include=include))
+    pending = [{"id": stream.result().pending[0].id, "name": "lookup", "arguments": {"key": "k"}, "question": None}]
+    assert done == ({"status": "paused", "pending": pending} if include else {"status": "paused"})
+
+
+@pytest.mark.parametrize("text", ["a\n\nevent: done\ndata: {}\n\n", "a\r\rid: 9\r", "\u2028é😀\0"])
+def test_text_cannot_forge_an_event(text):
+    assert events(sse(run(text))) == [("text", {"text": text}), ("done", {"status": "completed"})]
+
+
+def test_half_an_emoji_does_not_break_the_stream():
+    assert events(sse(run("a\ud83d")))[0] == ("text", {"text": "a\ufffd"})
+
+
+def test_the_first_bytes_do_not_wait_for_the_model():
+    model = ScriptedModel(silence())
+    assert next(sse(Agent(model).stream("Hi"))) == b":\n\n" and not model.requests
+
+
+@pytest.mark.parametrize("way", ["stream", "start"])
+def test_heartbeats_fill_a_silence_and_a_failed_write_hangs_up(server, way):
+    server.script(silence())
+    stream = getattr(Agent(server.model()), way)("Hi")
+    body = sse(stream, heartbeat=0.01)
+    while not server.requests:
+        assert next(body) == b":\n\n"
+    body.close()
+    assert server.requests[0].hung_up.wait(PATIENCE)
+    assert stream.result().cancelled.reason == "disconnected"
+
+
+def test_hidden_reasoning_does_not_put_heartbeats_off():
+    pieces = list(sse(run(say("A", reasoning=["x"] * 100, gap=0.003)), heartbeat=0.05))
+    assert pieces.count(b":\n\n") >= 3
+
+
+@pytest.mark.parametrize("cancel_on_disconnect", [True, False])
+def test_a_body_that_is_never_read_ends_its_run_without_a_model_call(cancel_on_disconnect):
+    ended, model = [], ScriptedModel("A")
+    stream = Agent(model, plugins=[hooks(session_end=lambda run, result: ended.append(result.status))]).stream("Hi")
+    sse(stream, cancel_on_disconnect=cancel_on_disconnect).close()
+    assert (ended, model.requests) == (["cancelled"], [])
+
+
+def test_a_dropped_body_hangs_up(server):
+    server.script(say("A", end="stall"))
+    body = sse(Agent(server.model()).stream("Hi"))
+    advance(body, b"text")
+    del body
+    gc.collect()
+    assert server.requests[0].hung_up.wait(PATIENCE)
+
+
+def test_leaving_starts_no_more_tools():
+    ran = []
+    stream = run(say("A", calls=[("act", {})]), tools=[tool(name="act")(lambda: ran.append(1))])
+    body = sse(stream)
+    advance(body, b"text")
+    body.close()
+    assert (ran, stream.result().content) == ([], "A")
+
+
+def test_a_run_that_outlives_its_client_finishes_on_the_requests_thread(connection):
+    environ, client = connection
+    threads = []
+    act = tool(name="act")(lambda: threads.append(threading.get_ident()))
+    stream = run(say("A", calls=[("act", {})]), "B", tools=[act])
+    client.close()
+    body = sse(stream, environ=environ, cancel_on_disconnect=False)
+    advance(body, b"text")
+    body.close()
+    assert stream.done and (stream.result().content, threads) == ("B", [threading.get_ident()])
+
+
+def test_a_background_run_that_outlives_its_client_frees_the_requests_thread():
+    stream = Agent(ScriptedModel(say("A", end="stall"))).start("Hi")
+    body = sse(stream, cancel_on_disconnect=False)
+    advance(body, b"text")
+    body.close()
+    stream.cancel("by the test")
+    assert stream.result().cancelled.reason == "by the test"
+
+
+def replay(recorded):
+    stream = BackgroundStream(recorded[0].run_id, lambda reason: None)
+    for event in recorded:
+        stream.publish(event)
+    return stream
+
+
+@pytest.mark.parametrize("format", ["events", "vercel"])
+def test_a_reconnect_at_any_event_misses_and_repeats_nothing(format):
+    recorded = list(run(say("A", "B", calls=[("lookup", {"key": "k"})]), "C"))
+
+    def frames(environ):
+        whole = b"".join(sse(replay(recorded), environ=environ, include=["tools"], format=format))
+        return whole.split(b"\n\n")[1:-1]
+
+    everything = frames({})
+    assert len(everything) >= 7
+    for seen, frame in enumerate(everything, 1):
+        assert frames({"HTTP_LAST_EVENT_ID": frame.rpartition(b"\nid: ")[2].decode()}) == everything[seen:]
+
+
+@pytest.mark.parametrize("header", ["another:1", "1", "{}:-1", "{}:x", "{}:²", "{}:" + "9" * 5000])
+def test_a_foreign_or_broken_last_event_id_skips_nothing(header):
+    stream = run("A")
+    assert len(events(sse(stream, environ={"HTTP_LAST_EVENT_ID": header.format(stream.run_id)}))) == 2
+
+
+def test_a_client_that_has_already_left_costs_no_model_call(connection):
+    environ, client = connection
+    client.close()
+    select.select([environ["gunicorn.socket"]], [], [], PATIENCE)
+    model = ScriptedModel("A")
+    assert events(sse(Agent(model).stream("Hi"), environ=environ)) == [("done", {"status": "cancelled"})]
+    assert not model.requests
+
+
+def test_a_running_tool_sees_the_disconnect(connection):
+    environ, client = connection
+
+    def wait(ctx: ToolContext) -> str:
+        client.close()
+        ctx.token.wait(PATIENCE)
+        return ctx.token.reason
+
+    stream = run(call("wait"), tools=[wait])
+    list(sse(stream, environ=environ))
+    assert stream.result().messages[-1].text == "disconnected"
+
+
+@pytest.mark.parametrize("without", ["nothing", "POLLRDHUP", "poll"])
+def test_a_pipelined_request_is_neither_a_disconnect_nor_consumed(connection, monkeypatch, without):
+    if without == "POLLRDHUP":
+        monkeypatch.setattr(disconnect, "_HANG_UP", 0)
+    elif without == "poll":
+        monkeypatch.delattr(select, "poll")
+    environ, client = connection
+    token = disconnect_token(environ)
+    assert not token.poll()
+    client.sendall(b"GET")
+    select.select([environ["gunicorn.socket"]], [], [], PATIENCE)
+    assert not token.poll() and environ["gunicorn.socket"].recv(9) == b"GET"
+    client.close()
+    assert token.wait(PATIENCE) and token.reason == "disconnected"
+
+
+def test_a_socket_that_the_server_has_closed_counts_as_left(connection):
+    token = disconnect_token(connection[0])
+    connection[0]["gunicorn.socket"].close()
+    assert token.poll()
+
+
+def test_a_hidden_socket_is_reported_once(caplog):
+    disconnect._warn_once.cache_clear()
+    assert not disconnect_token({}).poll() and not disconnect_token({"wsgi.input": object()}).poll()
+    assert [record.levelno for record in caplog.records] == [logging.WARNING]
+
+
+@pytest.mark.parametrize("hide_socket", [False, True])
+def test_a_bare_wsgi_application_hangs_up_by_socket_or_by_heartbeat(server, hide_socket):
+    def application(environ, start_response):
+        body = sse(Agent(server.model()).stream("Hi"), environ=environ, heartbeat=0.02 if hide_socket else None)
+        start_response("200 OK", body.headers)
+        return body
+
+    server.script(say("A", end="stall"))
+    with make_server("127.0.0.1", 0, validator(application) if hide_socket else application) as host:
+        serving = in_thread(host.handle_request)
+        with visit(host.server_port, "/") as client:
+            read_until(client, b"event: text")
+        assert server.requests[0].hung_up.wait(PATIENCE)
+        serving.join(PATIENCE)
+
+
+def test_an_interrupt_in_the_server_hangs_up_and_passes_through(server):
+    def interrupt(chunk):
+        raise SystemExit
+
+    server.script(say("A", end="stall"))
+    with pytest.raises(SystemExit):
+        list(sse(Agent(server.model()).stream("Hi", on_stream=interrupt)))
+    assert server.requests[0].hung_up.wait(PATIENCE)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"heartbeat": 0}, "above 0"),
+        ({"heartbeat": "15"}, "number of seconds"),
+        ({"include": "tools"}, "must be a list"),
+        ({"include": ["tool"]}, "choose from tools"),
+        ({"format": "json"}, "'events' or 'vercel'"),
+    ],
+)
+def test_bad_options_are_refused_in_the_view(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        sse(run(), **options)
+
+
+def test_only_a_stream_is_taken():
+    with pytest.raises(TypeError, match="not generator"):
+        sse(run().iter_text())
