@@ -10,6 +10,15 @@ except ImportError as error:
 
 from agent_sync.integrations.celery.errors import AlreadyResumedError, RemoteError, RunLostError, UnknownRunError
 from agent_sync.integrations.celery.remote_agent import RemoteAgent
+from agent_sync.integrations.celery.remote_conversation import RemoteConversation
 from agent_sync.integrations.celery.wire import RemoteEvent
 
-__all__ = ["AlreadyResumedError", "RemoteAgent", "RemoteError", "RemoteEvent", "RunLostError", "UnknownRunError"]
+__all__ = [
+    "AlreadyResumedError",
+    "RemoteAgent",
+    "RemoteConversation",
+    "RemoteError",
+    "RemoteEvent",
+    "RunLostError",
+    "UnknownRunError",
+]

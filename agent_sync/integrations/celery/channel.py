@@ -18,7 +18,7 @@ from agent_sync.integrations.celery.errors import RunLostError, UnknownRunError
 from agent_sync.jsontext import well_formed
 
 T = TypeVar("T")
-Ending = Literal["cancelled", "lost"]
+Ending = Literal["cancelled", "lost", "error"]
 
 BATCH = 500  # entries in one command, so that no run holds Redis for long
 _LONGEST_TICK = 2.5
@@ -31,6 +31,7 @@ _CAUSES = {
     "restarted": "Redis restarted while it was queued, so a worker may or may not have begun it",
     "forgotten": "Redis no longer has its events, after a restart, an eviction or their expiry",
     "unreachable": "Redis has not answered within worker_timeout",
+    "unsent": "it could not be sent to the broker",
     "disowned": "it was ended without this worker",
 }
 
@@ -95,6 +96,11 @@ class Hub:
         except RedisError as error:
             raise lost("unreachable") from error
 
+    def latest_run(self, conversation: str) -> Channel | None:
+        """A conversation's newest run."""
+        run_id = self.redis.get(f"{self.prefix}:latest:{conversation}")
+        return None if run_id is None else Channel(self, run_id.decode(), conversation)
+
     def reserve(self, pause: str) -> bool:
         """Whether this is the first attempt to resume `pause`."""
         return bool(self.redis.set(f"{self.prefix}:resumed:{pause}", 1, nx=True, px=_ms(self.timing.resume_ttl)))
@@ -107,14 +113,22 @@ class Hub:
 class Channel:
     """The steps of `scripts`, for one run."""
 
-    def __init__(self, hub: Hub, run_id: str) -> None:
+    def __init__(self, hub: Hub, run_id: str, conversation: str | None = None) -> None:
         self.hub, self.run_id = hub, run_id
         self._keys = [f"{hub.prefix}:{{{run_id}}}:{part}" for part in ("run", "events", "bell")]
+        if conversation is not None:
+            self._keys.append(f"{hub.prefix}:latest:{conversation}")
         self._patience = _ms(hub.timing.worker_timeout)
 
-    def create(self, order: str, timeout: float | None) -> None:
-        """Record the run as queued."""
-        self._call("CREATE", order, _ms(self.hub.timing.queue_timeout), "" if timeout is None else _ms(timeout))
+    def create(self, order: str, timeout: float | None, after: str | None) -> bool:
+        """Record the run as queued. Returns False if its conversation has had another run `after` that one."""
+        patience, limit = _ms(self.hub.timing.queue_timeout), "" if timeout is None else _ms(timeout)
+        return bool(self._call("CREATE", order, patience, limit, self.run_id, after or ""))
+
+    def is_live(self) -> bool:
+        """Whether it is queued or running."""
+        _, is_live = self._call("REVIEW") or (0, False)
+        return bool(is_live)
 
     def order(self) -> bytes:
         """What the run was asked to do. Raises `UnknownRunError`."""
@@ -144,7 +158,8 @@ class Channel:
         """The kind and text of the entries after the first `seen`; none if a tick passes without any."""
         if found := self.hub.redis.xread({self._keys[1]: f"0-{seen}"}, BATCH, _ms(self.hub.timing.tick)):
             return [(kind.decode(), text.decode()) for _, entry in found[0][1] for kind, text in entry.items()]
-        if self._call("HAS_MORE", seen):
+        length, is_live = self._call("REVIEW") or (0, False)
+        if length > seen or (length == seen and is_live):
             return []
         raise lost("forgotten")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,23 +11,24 @@ from typing import Any
 
 from redis import RedisError
 
+from agent_sync.agent import Agent
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.cancellation.workers import spawn
 from agent_sync.errors import StoredDataError
 from agent_sync.events import AgentEnd, Event
 from agent_sync.integrations.celery.channel import Channel, lost
+from agent_sync.integrations.celery.errors import error_from_dict
 from agent_sync.integrations.celery.mirror import Mirror
-from agent_sync.integrations.celery.wire import load_event
+from agent_sync.integrations.celery.wire import load_event, restore_output
 from agent_sync.loop.background_stream import BackgroundStream
 from agent_sync.loop.run import Run
-from agent_sync.result import RunResult
 
 
 class Follower:
     """It holds its stream weakly, and leaves once that has been dropped, unless it has a Stop to see to."""
 
-    def __init__(self, channel: Channel, run: Run, restore: Callable[[RunResult[Any]], None]) -> None:
-        self._channel, self._mirror, self._restore = channel, Mirror(run), restore
+    def __init__(self, channel: Channel, run: Run, agent: Agent[Any]) -> None:
+        self._channel, self._mirror, self._agent = channel, Mirror(run), agent
         self._seen = 0
         self._has_ended = False
         self._stop = CancellationToken()
@@ -65,12 +67,17 @@ class Follower:
         return self._channel.read(self._seen)
 
     def _take(self, kind: str, text: str) -> None:
-        if kind != "event":
-            return self._end(text if kind == "cancelled" else lost(text))
+        match kind:
+            case "cancelled":
+                return self._end(text)
+            case "lost":
+                return self._end(lost(text))
+            case "error":
+                return self._end(error_from_dict(json.loads(text)))
         try:
             event = load_event(text)
             if type(event) is AgentEnd:
-                self._restore(event.result)
+                restore_output(event.result, self._agent.config)
         except Exception as error:
             message = "Cannot read what the worker sent; run the same code on the workers as here."
             raise StoredDataError(message) from error

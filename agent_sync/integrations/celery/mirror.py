@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.chunks import ReasoningDelta, TextDelta
 from agent_sync.events import (
+    AgentEnd,
     AgentStart,
+    Cancelled,
     Event,
     MessageEnd,
     MessageStart,
@@ -21,6 +25,8 @@ from agent_sync.loop.ending import end_run
 from agent_sync.loop.model_turn import prepare_request
 from agent_sync.loop.run import Run
 from agent_sync.messages import EMPTY_USAGE, Message, ToolCall, ToolResultMessage
+from agent_sync.plugins.planning import PlanUpdated
+from agent_sync.plugins.subagents import SubAgentEvent
 from agent_sync.providers.accumulator import Accumulator
 
 
@@ -36,6 +42,8 @@ class Mirror:
         self._deltas: list[MessageUpdate] = []
         self._running: dict[str, ToolCall] = {}
         self._uncommitted: dict[str, Message] = {}
+        self._children: dict[str, tuple[SubAgentEvent, Mirror]] = {}
+        self._cancelled: Cancelled | None = None
 
     def note(self, event: Event) -> None:
         """Take the worker's next event."""
@@ -56,11 +64,23 @@ class Mirror:
             case ToolExecutionEnd(call, result):
                 self._running.pop(call.id, None)
                 self._uncommitted[call.id] = result
+            case Cancelled():
+                self._cancelled, run.stage = event, event.stage
+            case SubAgentEvent():
+                self._note_child(event)
+            case PlanUpdated(plan):
+                run.extras["plan"] = plan
 
     def end(self, cause: str | Exception) -> list[Event]:
         """The events that end the run: as cancelled for a reason, or as failed by an error."""
         run = self._run
-        events: list[Event] = []
+        if self._cancelled:  # the worker had got as far as saying so
+            cause = self._cancelled.reason
+        events: list[Event] = [
+            replace(wrapper, event=event)
+            for wrapper, child in reversed(self._children.values())
+            for event in child.end(cause)
+        ]
         run.outbox, run.token = events.append, CancellationToken()
         if isinstance(cause, str):
             run.token.cancel(cause)
@@ -74,7 +94,17 @@ class Mirror:
             run.emit(AgentStart(run.id))
             self._answer_calls()
         end_run(run)
-        return events
+        return [event for event in events if event != self._cancelled]
+
+    def _note_child(self, wrapper: SubAgentEvent) -> None:
+        if type(wrapper.event) is AgentStart:
+            child = Run(self._run.config, [], [])
+            child.id = wrapper.run_id
+            self._children[child.id] = wrapper, Mirror(child)
+        if type(wrapper.event) is AgentEnd:
+            self._children.pop(wrapper.run_id, None)
+        elif wrapper.run_id in self._children:
+            self._children[wrapper.run_id][1].note(wrapper.event)
 
     def _note_message(self, message: Message, committed: bool) -> None:
         run = self._run
@@ -82,6 +112,7 @@ class Mirror:
         self._deltas.clear()
         if message.role == "assistant":
             run.spend(message.usage, message.provider, message.model)
+            run.failure = message if message.stop_reason == "aborted" else None
         elif message.role == "tool":
             self._uncommitted.pop(message.tool_call_id, None)
         if committed:

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from agent_sync.agent import Agent
+from agent_sync.conversation import Conversation
 from agent_sync.decisions import Decision, Deny
+from agent_sync.errors import ConversationConflictError
 from agent_sync.history.stored import message_to_dict, messages_from_dicts, parse, seal, unseal
 from agent_sync.loop.entry import RunOptions
 from agent_sync.loop.run import Run
@@ -22,13 +24,14 @@ ORDER_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Order:
-    """Prompts on a history, or decisions on a checkpoint."""
+    """Prompts on a history, or decisions on a checkpoint. With the id of a `conversation`, those were read from it."""
 
     prompts: Sequence[Message] = ()
     history: Sequence[Message] = ()
     checkpoint: str | None = None
     decisions: Mapping[str, Decision] = field(default_factory=dict)
     context: Any = None
+    conversation: str | None = None
 
     def to_run(self, agent: Agent[Any], **options: Unpack[RunOptions]) -> Run:
         """The run that it asks for, not yet begun."""
@@ -36,6 +39,17 @@ class Order:
         if self.checkpoint is None:
             return agent.new_run(list(self.prompts), history=self.history, **options)
         return agent.resumed_run(self.checkpoint, self.decisions, **options)
+
+    def to_stored_run(self, conversation: Conversation[Any], timeout: float | None) -> Run:
+        """As `to_run`, saving as it goes. The conversation must be as it was when the order was made."""
+        options: RunOptions = {"context": self.context, "timeout": timeout}
+        if self.checkpoint is None and conversation.messages == self.history:
+            return conversation.new_run(list(self.prompts), **options)
+        if self.checkpoint is not None and conversation.checkpoint == self.checkpoint:
+            return conversation.resumed_run(self.decisions, **options)
+        raise ConversationConflictError(
+            "The conversation changed while the run was queued, or the workers have another store; ask again."
+        )
 
     def dump(self) -> str:
         """Its versioned JSON. Raises `TypeError` if the context would not arrive as it is."""
@@ -48,6 +62,7 @@ class Order:
             checkpoint=self.checkpoint,
             decisions={key: vars(each) if isinstance(each, Deny) else each for key, each in self.decisions.items()},
             context=self.context,
+            conversation=self.conversation,
         )
 
     @classmethod
@@ -62,6 +77,7 @@ class Order:
                 key: Deny(**each) if isinstance(each, dict) else each for key, each in data["decisions"].items()
             },
             context=data["context"],
+            conversation=data["conversation"],
         )
 
 

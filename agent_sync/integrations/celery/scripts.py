@@ -2,14 +2,15 @@
 
 A run has three keys. `run` is a hash: its `order`, its `state` ("queued", the name of the worker that took it, or
 "ended"), when it is `due` to be heard from, and the reason of a `stop`. `events` is a stream whose entry n has the id
-0-n. `bell` is a list on which the worker waits. Each script may be repeated, in case its answer was lost.
+0-n. `bell` is a list on which the worker waits. In a conversation, `latest` holds the id of its newest run.
+A script that a worker or a reader calls may be repeated, in case its answer was lost.
 All times are milliseconds on Redis's clock, so the machines' clocks need not agree.
 """
 
-__all__ = ["ABANDON", "APPEND", "CLAIM", "CREATE", "HAS_MORE", "RENEW", "STOP"]
+__all__ = ["ABANDON", "APPEND", "CLAIM", "CREATE", "RENEW", "REVIEW", "STOP"]
 
 _SHARED = """
-local run, events, bell = KEYS[1], KEYS[2], KEYS[3]
+local run, events, bell, latest = unpack(KEYS)
 local ttl = tonumber(ARGV[1])
 
 local function now()
@@ -24,6 +25,7 @@ end
 local function keep(span)
     redis.call('PEXPIRE', run, span)
     redis.call('PEXPIRE', events, span)
+    if latest then redis.call('PEXPIRE', latest, span) end
 end
 
 local function lease(span)
@@ -64,10 +66,15 @@ end
 """
 
 CREATE = f"""{_SHARED}
-local order, patience, timeout = ARGV[2], ARGV[3], tonumber(ARGV[4])
+local order, patience, timeout, id, after = ARGV[2], ARGV[3], tonumber(ARGV[4]), ARGV[5], ARGV[6]
+if latest then
+    if (redis.call('GET', latest) or after) ~= after then return false end
+    redis.call('SET', latest, id)
+end
 redis.call('HSET', run, 'order', order, 'state', 'queued', 'server', server())
 if timeout then redis.call('HSET', run, 'deadline', now() + timeout) end
 lease(patience)
+return true
 """
 
 CLAIM = f"""{_SHARED}
@@ -121,9 +128,7 @@ if not state or state == 'ended' or (only_queued and state ~= 'queued') then ret
 return abandon(state, kind, cause)
 """
 
-HAS_MORE = f"""{_SHARED}
-local seen = tonumber(ARGV[2])
+REVIEW = f"""{_SHARED}
 local state = review()
-local length = redis.call('XLEN', events)
-return state and (length > seen or (length == seen and state ~= 'ended'))
+return state and {{redis.call('XLEN', events), state ~= 'ended'}}
 """

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,19 +13,18 @@ from celery.exceptions import SoftTimeLimitExceeded
 
 from agent_sync.agent import Agent
 from agent_sync.cancellation.workers import log
+from agent_sync.conversation import Conversation
 from agent_sync.integrations.celery.channel import Channel, Hub
+from agent_sync.integrations.celery.errors import error_to_dict
 from agent_sync.integrations.celery.order import Order
 from agent_sync.integrations.celery.publisher import Publisher
 from agent_sync.loop.model_turn import describe
-from agent_sync.loop.run import Run
-
-MakeRun = Callable[[Order, float | None], Run]
-
+from agent_sync.stores.store import Store
 
 _agents: WeakKeyDictionary[Celery, dict[str, Agent[Any]]] = WeakKeyDictionary()
 
 
-def register(app: Celery, agent: Agent[Any], hub: Hub, make_run: MakeRun, options: Mapping[str, Any]) -> Any:
+def register(app: Celery, agent: Agent[Any], store: Store | None, hub: Hub, options: Mapping[str, Any]) -> Any:
     """The task. Its one argument is the run's id, which is also its own."""
     options = {"name": f"agent_sync.{agent.name}", "ignore_result": True, **options}
     # Celery would keep the first task of that name without a word, and so run the wrong agent.
@@ -32,20 +32,28 @@ def register(app: Celery, agent: Agent[Any], hub: Hub, make_run: MakeRun, option
         raise ValueError(f"This Celery app already runs an agent called {agent.name!r}; give each Agent its own name=.")
 
     def run_agent(run_id: str) -> None:
-        _work(Channel(hub, run_id), make_run)
+        _work(agent, store, Channel(hub, run_id))
 
     return app.task(run_agent, **options, shared=False, agent_sync_hub=hub)
 
 
-def _work(channel: Channel, make_run: MakeRun) -> None:
+def _work(agent: Agent[Any], store: Store | None, channel: Channel) -> None:
     worker = os.urandom(8).hex()
     # Only one delivery wins the claim, and it is never given back: that is why no tool runs twice.
     if (claimed := channel.hub.patiently(channel.claim, worker)) is None:
         return log.info("Run %s is skipped: it has ended, or another worker took it", channel.run_id)
-    order, timeout = claimed
-    run = make_run(Order.load(order), timeout)
+    text, timeout = claimed
+    try:
+        order = Order.load(text)
+        if order.conversation is None:
+            run = order.to_run(agent, timeout=timeout)
+        else:
+            run = order.to_stored_run(Conversation(agent, store=store, id=order.conversation), timeout)
+    except Exception as error:
+        channel.abandon("error", json.dumps(error_to_dict(error)))
+        raise
     run.propagate += (SoftTimeLimitExceeded,)
-    Publisher(channel, worker, run).run()
+    Publisher(Channel(channel.hub, channel.run_id, order.conversation), worker, run).run()
     if run.interruption is not None:
         raise run.interruption
 

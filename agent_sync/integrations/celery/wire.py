@@ -17,7 +17,10 @@ from agent_sync import events
 from agent_sync.events import AgentEnd, Event, MessageUpdate
 from agent_sync.history.stored import messages_from_dicts
 from agent_sync.integrations.celery.errors import error_from_dict, error_to_dict
+from agent_sync.loop.config import LoopConfig
 from agent_sync.messages import Message
+from agent_sync.plugins.handoffs import Handoffs
+from agent_sync.plugins.output import TypedOutput
 from agent_sync.result import RunResult
 
 
@@ -47,6 +50,17 @@ def dump_event(event: Event) -> str:
 def load_event(text: str | bytes) -> Event:
     """The reverse of `dump_event`."""
     return _event_from_dict(json.loads(text))
+
+
+def restore_output(result: RunResult[Any], config: LoopConfig) -> None:
+    """Give `result.output` its type back, by validating the answer as the worker did."""
+    if result.status != "completed" or "output" not in result.extras:
+        return
+    targets = [target for plugin in config.plugins if isinstance(plugin, Handoffs) for target in plugin.targets]
+    holders = [target for target in targets if target.name == result.extras.get("agent")]
+    plugins = (plugin for holder in (*holders, config) for plugin in holder.plugins)
+    if typed := next((plugin for plugin in plugins if isinstance(plugin, TypedOutput)), None):
+        result.extras["output"] = typed.parse(result.content)
 
 
 def _event_from_dict(data: dict[str, Any]) -> Event:

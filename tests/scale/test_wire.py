@@ -1,0 +1,153 @@
+"""The JSON that crosses Redis. The samples are of version 1, and must be readable by every later release."""
+
+import json
+import sys
+from dataclasses import dataclass, replace
+from datetime import datetime, timezone
+from typing import ClassVar
+
+import pytest
+
+pytest.importorskip("celery")
+
+from agent_sync import (
+    AbortError,
+    Agent,
+    AssistantMessage,
+    AuthenticationError,
+    CustomMessage,
+    Deny,
+    Handoffs,
+    Media,
+    StoredDataError,
+    ToolCall,
+    UserMessage,
+)
+from agent_sync.events import AgentEnd, Event, MessageEnd, MessageUpdate
+from agent_sync.integrations.celery import RemoteError, RemoteEvent
+from agent_sync.integrations.celery.errors import error_from_dict, error_to_dict
+from agent_sync.integrations.celery.order import Order
+from agent_sync.integrations.celery.wire import dump_event, load_event, restore_output
+from agent_sync.plugins.compaction import Compacted
+from agent_sync.result import Cancellation, RunResult
+from agent_sync.testing import ScriptedModel, call
+from tests.support import python
+
+ORDER = (
+    '{"format":"agent_sync.order","version":1,"prompts":[{"role":"user","text":"Pay"}],"history":[],'
+    '"checkpoint":null,"decisions":{"a":true,"b":{"reason":"No."},"c":"Blue"},"context":{"user":7},"conversation":"c1"}'
+)
+DELTA = '{"type":"message_update","text":"Hel"}'
+END = (
+    '{"type":"agent_end","result":{"status":"error","messages":[{"role":"user","text":"Hi","media":[]}],'
+    '"new_messages":[],"usage":{"input_tokens":3},"run_id":"r1","cancelled":null,"error":{"type":"AuthenticationError",'
+    '"message":"No.","class":"AuthenticationError","args":["No."],"attributes":{"status_code":401}},"failure":null,'
+    '"limit":null,"blocked":null,"pending":[],"checkpoint":null,"extras":{},"content":""}}'
+)
+
+
+def test_the_samples():
+    order = Order.load(ORDER)
+    assert (order.decisions["b"], order.context, order.dump()) == (Deny("No."), {"user": 7}, ORDER)
+    assert (load_event(DELTA), dump_event(MessageUpdate("Hel"))) == (MessageUpdate("Hel"), DELTA)
+    result = load_event(END).result
+    assert (result.messages, result.usage.input_tokens) == ([UserMessage(text="Hi")], 3)
+    assert (type(result.error), result.error.status_code) == (AuthenticationError, 401)
+
+
+def test_a_newer_version_is_refused_by_name():
+    with pytest.raises(StoredDataError, match="version 2 is newer"):
+        Order.load(ORDER.replace('"version":1', '"version":2'))
+
+
+def test_a_newer_workers_field_is_passed_over():
+    assert load_event('{"type":"message_update","text":"a","audio":"b"}') == MessageUpdate("a")
+
+
+MESSAGES = [
+    UserMessage(text="half \ud83d \u2028\0", media=(Media.from_bytes(b"\xff", "image/png"),)),
+    AssistantMessage(tool_calls=(ToolCall(id="1", name="f", arguments={"a": [1.5, None]}),), replay={"sig": "x"}),
+    CustomMessage(kind="note", data={"a": 1}),
+]
+RESULT = RunResult(status="completed", messages=MESSAGES, new_messages=MESSAGES[1:], extras={"mine": [1]})
+
+
+@pytest.mark.parametrize(
+    "event",
+    [
+        MessageUpdate("\ud83d"),
+        MessageUpdate(),
+        *(MessageEnd(message, committed=False) for message in MESSAGES),
+        Compacted(1, 2, 3, 4),
+        AgentEnd(RESULT),
+        AgentEnd(replace(RESULT, status="blocked", blocked=Deny("Rude."))),
+        AgentEnd(replace(RESULT, cancelled=Cancellation("tools", "bored", datetime.now(timezone.utc)))),
+    ],
+    ids=lambda event: event.type,
+)
+def test_events_arrive_as_they_left(event):
+    assert load_event(dump_event(event)) == event
+
+
+@dataclass
+class Opaque(Event):
+    type: ClassVar[str] = "opaque"
+    pattern: range
+
+
+@pytest.mark.parametrize("text", ['{"type":"this.Zen","pattern":"a"}', '{"type":"opaque","pattern":"a"}'])
+def test_an_event_with_no_class_to_fill_arrives_as_data(text):
+    event = load_event(text)
+    assert (type(event), event.pattern, event.to_dict()) == (RemoteEvent, "a", json.loads(text))
+    assert "this" not in sys.modules
+
+
+class OwnKeyError(AuthenticationError):
+    def __init__(self):
+        super().__init__("Expired.", status_code=401)
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (KeyError("sku"), KeyError),
+        (ValueError("Bad."), ValueError),
+        (ConnectionResetError(104, "Reset"), ConnectionResetError),
+        (AbortError("bored"), AbortError),
+        (OwnKeyError(), AuthenticationError),
+        (ValueError(object()), RemoteError),
+        (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), RemoteError),
+        (json.JSONDecodeError("Bad", "", 0), RemoteError),
+        (SystemExit(1), RemoteError),
+    ],
+    ids=lambda each: type(each).__name__,
+)
+def test_errors(error, kind):
+    copy = error_from_dict(json.loads(json.dumps(error_to_dict(error))))
+    assert (type(copy), str(copy)) == (kind, str(error))
+
+
+@pytest.mark.parametrize("name", ["print", "SystemExit", "this.Zen"])
+def test_the_wire_can_name_only_exceptions_of_a_fixed_list(name):
+    data = {"type": name, "message": "Hi", "class": name, "args": [], "attributes": {}}
+    assert type(error_from_dict(data)) is RemoteError
+
+
+def test_the_output_has_the_type_of_the_agent_that_took_over():
+    counter = Agent(ScriptedModel('{"value": [1]}'), name="counter", output_type=set[int])
+    agent = Agent(ScriptedModel(call("transfer_to_counter")), output_type=bool, plugins=[Handoffs(counter)])
+    result = load_event(dump_event(AgentEnd(agent.invoke("Count")))).result
+    restore_output(result, agent.config)
+    assert result.output == {1}
+
+
+def test_a_missing_extra_is_named():
+    source = """
+import sys
+sys.modules["redis"] = None
+try:
+    import agent_sync.integrations.celery
+except ImportError as error:
+    print(error)
+"""
+    assert "needs the 'celery' extra" in python(source)
