@@ -9,6 +9,21 @@ __version__ = "0.1.0"
 
 # Type checkers read the same list from __init__.pyi.
 _EXPORTS = {
+    "stores.store": ["Store"],
+    "plugins.trace_record": ["TraceRecord"],
+    "plugins.trace_sinks": ["JsonLinesSink"],
+    "plugins.compaction": ["Compaction"],
+    "plugins.planning": ["Planning"],
+    "plugins.handoffs": ["Handoffs"],
+    "plugins.skills": ["Skills"],
+    "conversation": ["Conversation"],
+    "stores.memory": ["MemoryStore"],
+    "stores.sqlite": ["SQLiteStore"],
+    "plugins.tracing": ["Tracing"],
+    "providers.fallback": ["FallbackModel"],
+    "providers.langchain": ["from_langchain_model"],
+    "smart": ["create_smart_agent"],
+    "stop_flags": ["StopFlags"],
     "agent": ["Agent"],
     "cancellation.token": ["CancellationToken"],
     "chunks": ["Chunk", "Finish", "ReasoningDelta", "TextDelta", "ToolCallDelta", "UsageReport"],

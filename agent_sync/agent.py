@@ -147,6 +147,12 @@ class Agent(Generic[OutputT]):
         """Go on with a paused run, as `stream` does."""
         return InlineStream(self.resumed_run(checkpoint, decisions, **options))
 
+    def as_tool(self, *, name: str | None = None, description: str | None = None, parallel: bool = False) -> Tool:
+        """This agent as a tool with one argument, `task`. It shares its caller's token, context and budgets."""
+        from agent_sync.plugins.subagents import SubAgentTool
+
+        return SubAgentTool(self, name=name, description=description, parallel=parallel)
+
     def new_run(self, prompt: Prompt | None = None, *, history: History = None, **options: Unpack[RunOptions]) -> Run:
         """A run that has not begun, for code that drives the loop itself."""
         return new_run(self.config, prompt, history, options)

@@ -91,5 +91,10 @@ class RunResult(Generic[OutputT]):
             return f"The run is paused for a decision on {', '.join(call.name for call in self.pending)}."
         return f"The run failed: {self.failure.error_message if self.failure else self.error}"
 
+    def _repr_html_(self) -> str:
+        from agent_sync.display import transcript_html
+
+        return transcript_html(self.new_messages, self.status)
+
     def __repr__(self) -> str:
         return f"<RunResult {self.status}, {len(self.messages)} messages, content={self.content[:200]!r}>"

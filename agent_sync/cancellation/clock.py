@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextvars
-import queue
 from collections.abc import Callable
 from functools import partial
 from math import inf
 from time import monotonic
 
-from agent_sync.cancellation.workers import IDLE_SECONDS, after_fork, log, receive, spawn
+from agent_sync.cancellation.inbox import Inbox
+from agent_sync.cancellation.workers import IDLE_SECONDS, after_fork, log, spawn
 
 _THREAD_SHORTAGE_PAUSE = 0.05
 
@@ -22,7 +22,7 @@ class _Clock:
 
     def reset(self) -> None:
         self._timers: dict[object, tuple[float, contextvars.Context, Callable[[], object]]] = {}
-        self._keeper: dict[str, queue.SimpleQueue[bool]] = {}
+        self._keeper: dict[str, Inbox[bool]] = {}
         self._wakes_at = inf
 
     def call_at(self, when: float, job: Callable[[], object]) -> Callable[[], object]:
@@ -34,7 +34,7 @@ class _Clock:
         return partial(self._timers.pop, key, None)
 
     def _wake(self) -> None:
-        fresh: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        fresh: Inbox[bool] = Inbox()
         try:
             alarm = self._keeper.setdefault("alarm", fresh)
             if alarm is fresh:
@@ -45,11 +45,11 @@ class _Clock:
             raise
         alarm.put(True)
 
-    def _keep_time(self, alarm: queue.SimpleQueue[bool]) -> None:
+    def _keep_time(self, alarm: Inbox[bool]) -> None:
         while True:
             self._wakes_at = inf  # a timer added during the scan must ring the alarm
             self._wakes_at = min(self._start_due_jobs(), monotonic() + IDLE_SECONDS)
-            if not receive(alarm, self._wakes_at) and not self._timers:
+            if not alarm.get(self._wakes_at) and not self._timers:
                 break
         self._wakes_at = inf
         self._keeper.clear()

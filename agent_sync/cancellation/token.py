@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import queue
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -13,7 +12,8 @@ from typing import NoReturn, Protocol, TypeVar
 
 from agent_sync.cancellation.clock import call_at
 from agent_sync.cancellation.flags import Flag, Poller
-from agent_sync.cancellation.workers import log, receive, spawn
+from agent_sync.cancellation.inbox import Inbox
+from agent_sync.cancellation.workers import log, spawn
 from agent_sync.checks import check_seconds
 from agent_sync.errors import AbortError
 
@@ -67,6 +67,10 @@ class CancellationToken(threading.Event):
 
     def cancel(self, reason: str = "cancelled") -> None:
         """Cancel, and run the listeners on this thread. The first reason wins."""
+        for parent in self._parents:
+            # A cause flows down through every token, so no child is seen cancelled by it before its parent is.
+            if not parent._cause and parent._known_cause():
+                parent.cancel()
         self._cause.setdefault("first", self._known_cause() or (monotonic(), str(reason)))
         self._notify()
 
@@ -115,10 +119,10 @@ class CancellationToken(threading.Event):
     def wait(self, timeout: float | None = None) -> bool:
         """Sleep until it is cancelled, and return True, or until `timeout`, and return False."""
         if not self.is_cancellation_requested and (timeout is None or timeout > 0):
-            woken: queue.SimpleQueue[bool] = queue.SimpleQueue()
+            woken: Inbox[bool] = Inbox()
             unsubscribe = self.on_cancellation_requested(partial(woken.put, True))
             try:
-                receive(woken, inf if timeout is None else monotonic() + timeout)
+                woken.get(inf if timeout is None else monotonic() + timeout)
             finally:
                 unsubscribe()
         return bool(self._cause)
@@ -213,7 +217,7 @@ ambient_token: ContextVar[CancellationToken | None] = ContextVar("agent_sync_tok
 
 def call_on_worker(function: Callable[[], T], token: CancellationToken) -> T:
     """Call what cannot be interrupted, but leave with `AbortError` as soon as `token` is cancelled."""
-    outcomes: queue.SimpleQueue[Callable[[], T] | BaseException | None] = queue.SimpleQueue()
+    outcomes: Inbox[Callable[[], T] | BaseException | None] = Inbox()
 
     def work() -> None:
         try:
@@ -227,7 +231,7 @@ def call_on_worker(function: Callable[[], T], token: CancellationToken) -> T:
     unsubscribe = token.on_cancellation_requested(partial(outcomes.put, None))
     try:
         spawn(work)
-        outcome = receive(outcomes)
+        outcome = outcomes.get()
     finally:
         unsubscribe()
     if outcome is None:

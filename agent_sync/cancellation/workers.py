@@ -1,26 +1,23 @@
-"""Reused daemon threads, and how a caller waits for them. An executor would hold the exit for a stuck job."""
+"""Reused daemon threads. An executor would hold the exit for a stuck job."""
 
 from __future__ import annotations
 
 import contextvars
 import logging
 import os
-import queue
 import threading
 from collections.abc import Callable
-from math import inf
 from time import monotonic
-from typing import TypeVar
 
-T = TypeVar("T")
+from agent_sync.cancellation.inbox import Inbox
+
 _Job = tuple[contextvars.Context, Callable[[], object]]
 
 IDLE_SECONDS = 2.0
-_SIGNAL_SLICE = 0.1
-_LONGEST_WAIT = 3600.0
+_NAME = "agent_sync worker"
 
 log = logging.getLogger("agent_sync")
-_idle: dict[queue.SimpleQueue[_Job], bool] = {}
+_idle: dict[Inbox[_Job], bool] = {}
 
 
 def after_fork(reset: Callable[[], object]) -> None:
@@ -38,51 +35,27 @@ def spawn(job: Callable[[], object]) -> None:
     try:
         inbox, _ = _idle.popitem()
     except KeyError:
-        inbox = queue.SimpleQueue()  # looked up now, so that gevent's patch applies
+        inbox = Inbox()
         inbox.put(work)
-        threading.Thread(target=_serve, args=(inbox,), name="agent_sync worker", daemon=True).start()
+        threading.Thread(target=_serve, args=(inbox,), name=_NAME, daemon=True).start()
     else:
         inbox.put(work)
 
 
-def _serve(inbox: queue.SimpleQueue[_Job]) -> None:
+def on_worker() -> bool:
+    """Whether this thread is one of ours, on which no framework will clean up."""
+    return threading.current_thread().name == _NAME
+
+
+def _serve(inbox: Inbox[_Job]) -> None:
     while True:
-        try:
-            context, job = inbox.get(timeout=IDLE_SECONDS)
-        except queue.Empty:
+        if (work := inbox.get(monotonic() + IDLE_SECONDS)) is None:
             if _idle.pop(inbox, False):  # otherwise `spawn` has claimed this worker, and a job is on its way
                 return
             continue
         try:
-            context.run(job)
+            work[0].run(work[1])
         except BaseException:
             log.exception("A background job failed")
-        del context, job
+        del work
         _idle[inbox] = True
-
-
-def receive(inbox: queue.SimpleQueue[T], until: float = inf) -> T | None:
-    """The next item, or None once the monotonic clock reaches `until`."""
-    # A signal that lands just before a wait is handled only after it, so the main thread waits in slices.
-    longest = _SIGNAL_SLICE if threading.get_ident() == threading.main_thread().ident else _LONGEST_WAIT
-    try:
-        while True:
-            left = until - monotonic()
-            try:
-                return inbox.get(True, longest if left > longest else max(left, 0))
-            except queue.Empty:
-                if left <= longest:
-                    return None
-    except BaseException as error:
-        mark_interrupt(error)
-        raise
-
-
-def mark_interrupt(error: BaseException) -> None:
-    """Note that `error` came from outside, so that no run above this one takes it for a tool's failure."""
-    vars(error).setdefault("agent_result", None)
-
-
-def is_interrupt(error: BaseException) -> bool:
-    """Whether `error` must reach the caller unchanged."""
-    return not isinstance(error, Exception) or "agent_result" in vars(error)

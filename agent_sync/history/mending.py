@@ -71,7 +71,8 @@ def outgoing(messages: Iterable[Message], max_result_chars: int | None = None) -
         text = message.text
         if role == "tool":
             if max_result_chars is not None and len(text) > max_result_chars:
-                marker = f"\n[Cut: showing the first {max_result_chars} of {len(text)} characters.]"
+                shown = f"the first {max_result_chars} of {len(text)} characters"
+                marker = f"\n[Cut: showing {shown} of result {message.tool_call_id}.]"
                 message = message.replace(text=text[:max_result_chars] + marker)
             elif not text or text.isspace():
                 message = message.replace(text=NO_OUTPUT)

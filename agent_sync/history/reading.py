@@ -23,6 +23,7 @@ from agent_sync.messages import (
 MessageLike = Message | Mapping[str, Any]
 Prompt = str | MessageLike | Sequence[str | Media] | Sequence[MessageLike]
 
+_SPEECHLESS = frozenset(["tool_calls", "function_call", "refusal"])  # an assistant turn with one needs no content
 _OWN_TYPES = frozenset(MESSAGE_TYPES.values())
 
 
@@ -89,7 +90,7 @@ def _read(item: Any) -> Message:
     role = item["role"]
     if "content" not in item and "text" in item and role in MESSAGE_TYPES:
         return MESSAGE_TYPES[role].model_validate(item)
-    content = item.get("content") if role == "assistant" else item["content"]
+    content = item.get("content") if role == "assistant" and not _SPEECHLESS.isdisjoint(item) else item["content"]
     text, media = (content, ()) if type(content) is str else _read_content(content)
     if role == "user":
         return UserMessage.trusted(text=text, media=media)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import queue
 import threading
 from collections.abc import Callable, Generator
 from math import inf
 from time import monotonic
 from typing import Any, NoReturn
 
+from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.cancellation.workers import log, receive, spawn
+from agent_sync.cancellation.workers import log, spawn
 from agent_sync.checks import check_seconds
 from agent_sync.events import AgentEnd, Event
 from agent_sync.loop.driver import drive, finish
@@ -28,7 +28,7 @@ class BackgroundStream(EventStream[OutputT]):
         self.run_id = run_id
         self.publisher: int | None = None
         self._cancel = cancel
-        self._events: queue.SimpleQueue[Event | bool] = queue.SimpleQueue()
+        self._events: Inbox[Event | bool] = Inbox()
         self._ended = CancellationToken()  # as a latch, because its wait lets Ctrl-C through
         self._result: RunResult[OutputT] | None = None
 
@@ -76,12 +76,7 @@ class BackgroundStream(EventStream[OutputT]):
 
     def _next(self, heartbeat: float | None) -> Event | bool | None:
         try:
-            try:
-                event = self._events.get_nowait()
-            except queue.Empty:
-                event = None
-            if event is None:
-                event = receive(self._events, inf if heartbeat is None else monotonic() + heartbeat)
+            event = self._events.get(inf if heartbeat is None else monotonic() + heartbeat)
         except BaseException as error:
             self._interrupted(error)
         if event is False:

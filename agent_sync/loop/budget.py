@@ -42,6 +42,11 @@ class Budget:
         with self._lock:
             self.cost += cost
 
+    def count_tool_call(self) -> None:
+        """Count one tool call."""
+        with self._lock:
+            self.tool_calls += 1
+
     def price(self, usage: Usage, provider: str, model: str) -> float:
         """What a call costs, if there is a `max_cost`. Raises for a model with no known price."""
         if self.limits.max_cost is None:
@@ -60,12 +65,6 @@ class Budget:
         if limits.max_cost is not None and self.cost >= limits.max_cost:
             return "max_cost"
         return None
-
-    def last_turn(self) -> str | None:
-        """The limit that makes the current turn the last, if any."""
-        if not self.has_tool_calls():
-            return "max_tool_calls"
-        return None if self.has_turns() else "max_turns"
 
     def has_turns(self) -> bool:
         """Whether the model may be called again."""

@@ -26,7 +26,7 @@ class TextualToolCalls(Plugin):
     """Small models sometimes write a call out as their answer. Ask again, once in a run."""
 
     def after_model(self, run: Run, message: AssistantMessage) -> AskAgain | None:
-        if message.stop_reason != "stop" or not run.tools or run.budget.last_turn() or self in run.state:
+        if message.stop_reason != "stop" or not run.tools or run.last_turn() or self in run.state:
             return None
         name = _name_called_in(message.text)
         if name is None or not run.find_tool(name):

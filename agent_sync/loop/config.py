@@ -41,8 +41,8 @@ class LoopConfig:
         self.model = resolve_model(model)
         self.name = name
         self.instructions = instructions
-        self.tools = as_tools(tools)
         self.limits = limits or Limits()
         self.plugins = tuple(plugins)
         # Approvals come last, so that nobody is asked about a call that a plugin denies.
         self.hooks = collect_hooks([TextualToolCalls(), *self.plugins, Approvals()])
+        self.tools = as_tools([*as_tools(tools), *(tool for hook in self.hooks["extra_tools"] for tool in hook())])

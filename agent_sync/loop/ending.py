@@ -17,33 +17,19 @@ def end_run(run: Run) -> RunResult[Any]:
     """Close all that is open, and announce the result. It may be called again after an interrupt."""
     if run.result is not None:
         return run.result
-    if run.batch:
-        run.batch.wind_down()
-    status, details = run.outcome
-    if status == "paused":
-        from agent_sync.loop.checkpoint import save_pause
-
-        details = save_pause(run)
-    if status in ("cancelled", "error") or run.message_is_open:
-        failure = _end_last_message(run, "error" if status == "error" else "aborted")
-        details = details | {"failure": failure} if status in ("cancelled", "error") else details
-    run.close_turn()
-    if status == "cancelled":
-        reason = run.token.reason or "cancelled"
-        details = details | {"cancelled": Cancellation(run.stage, reason, datetime.now(timezone.utc))}
-        run.emit(Cancelled(run.stage, reason))
-    run.stop_watching()
-    result: RunResult[Any] = RunResult(
-        status=status,
-        # An interrupt can land between any two statements, even between a call's commit and its batch.
-        messages=mend(run.messages) if run.interruption else list(run.messages),
-        new_messages=list(run.new_messages),
-        usage=run.usage,
-        run_id=run.id,
-        extras=dict(run.extras),
-        **details,
-    )
+    result = _conclude(run)
+    try:
+        for hook in run.hooks["save_result"]:
+            hook(run, result)
+    except BaseException as error:
+        if run.must_propagate(error):
+            raise
+        run.overrule(error)
+        result = _conclude(run)
     run.result, run.batch = result, None
+    run.stop_watching()
+    if result.cancelled:
+        run.emit(Cancelled(result.cancelled.stage, result.cancelled.reason))
     for hook in run.hooks["session_end"]:
         try:
             hook(run, result)
@@ -52,6 +38,36 @@ def end_run(run: Run) -> RunResult[Any]:
     run.emit(AgentEnd(result))
     run.listeners.clear()  # they refer back to the run, which would then wait for the collector
     return result
+
+
+def _conclude(run: Run) -> RunResult[Any]:
+    if run.batch:
+        run.batch.wind_down()
+    status, details = run.outcome
+    if status == "paused":
+        from agent_sync.loop.checkpoint import save_pause
+
+        details = save_pause(run)
+    elif status in ("cancelled", "error"):
+        stop_reason: StopReason = "error" if status == "error" else "aborted"
+        if run.failure is None or run.failure.stop_reason != stop_reason:
+            run.failure = _end_last_message(run, stop_reason)
+        details = details | {"failure": run.failure}
+    elif run.message_is_open:
+        _end_last_message(run, "aborted")
+    run.close_turn()
+    if status == "cancelled":
+        details["cancelled"] = Cancellation(run.stage, run.token.reason or "cancelled", datetime.now(timezone.utc))
+    return RunResult(
+        status=status,
+        # An interrupt can land between a call's commit and its batch, and resumed calls are answered out of order.
+        messages=mend(run.messages) if run.interruption or run.resumed else list(run.messages),
+        new_messages=list(run.new_messages),
+        usage=run.usage,
+        run_id=run.id,
+        extras=dict(run.extras),
+        **details,
+    )
 
 
 def _end_last_message(run: Run, stop_reason: StopReason) -> AssistantMessage:

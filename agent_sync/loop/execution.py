@@ -20,7 +20,9 @@ from agent_sync.tools.tool import Tool, result_of
 NOT_RUN = "The tool did not run, because the run stopped first."
 OVER_LIMIT = "The tool did not run, because the limit on tool calls was reached."
 WAITING = "This call is waiting for the user's decision, and has not been carried out."
-STILL_RUNNING = "Outcome unknown: the tool had not finished when the run stopped waiting, and may still take effect."
+STILL_RUNNING = (
+    "Outcome unknown: the tool was still running when the run went on without it, and may still take effect."
+)
 INTERRUPTED = "Outcome unknown: the tool was interrupted, and may or may not have taken effect."
 WITHHELD = "The tool ran, but its output was withheld."
 
@@ -132,9 +134,10 @@ class Execution:
 
     def _count(self) -> None:
         if self.call.id not in self.run.resumed:
-            if not self.run.budget.has_tool_calls():
+            if not self.run.may_call_tools():
                 raise ToolError(OVER_LIMIT)
-            self.run.budget.tool_calls += 1
+            for run in (self.run, *self.run.sponsors):
+                run.budget.count_tool_call()
 
     def _render(self, value: Any) -> ToolResultMessage:
         try:
@@ -160,12 +163,17 @@ class Execution:
 def _within(run: Run, token: CancellationToken, steps: Generator[None, None, Any]) -> Generator[None, None, Any]:
     """Make the run and the token ambient for the tool, but not for the consumer that runs between its steps."""
     while True:
-        outer_run, outer_token = current_run.set(run), ambient_token.set(token)
+        outer_run, outer_token = current_run.get(), ambient_token.get()
         try:
+            current_run.set(run)
+            ambient_token.set(token)
             next(steps)
         except StopIteration as end:
             return end.value
         finally:
-            ambient_token.reset(outer_token)
-            current_run.reset(outer_run)
+            # Ctrl-C can land after any call, and a cancelled token left here would stop this thread's later runs.
+            try:
+                ambient_token.set(outer_token)
+            finally:
+                current_run.set(outer_run)
         yield

@@ -25,13 +25,17 @@ class Limits:
     """In US dollars; needs the `cost` extra."""
     max_output_retries: int = 2
     """How often an answer that is not of the `output_type` is asked for again."""
+    max_subagent_depth: int | None = 5
+    """Levels of sub-agents below this run."""
+    max_subagents: int | None = 100
+    """Sub-agent runs at all levels below this run."""
     cancel_grace: float = 1
     """Seconds that a cancelled run waits for tools on workers."""
 
     def __post_init__(self) -> None:
         for name in ("max_turns", "max_parallel_tools", "max_tool_result_chars", "max_output_tokens"):
             check_count(name, getattr(self, name))
-        for name in ("max_tool_calls", "max_output_retries"):
+        for name in ("max_tool_calls", "max_output_retries", "max_subagent_depth", "max_subagents"):
             check_count(name, getattr(self, name), least=0)
         check_seconds("max_seconds", self.max_seconds)
         check_seconds("cancel_grace", "None" if self.cancel_grace is None else self.cancel_grace)

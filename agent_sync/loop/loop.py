@@ -19,7 +19,11 @@ def run_loop(run: Run) -> Steps:
     run.stop_watching = run.token.on_cancellation_requested(lambda: None)  # a listener keeps flags polled
     if run.resumed_calls:
         run.batch = ToolBatch(run, run.resumed_calls)
-    run.emit(AgentStart(run.id))
+    try:
+        for hook in run.parent.hooks["child_start"] if run.parent else ():
+            run.call(hook, run.parent, run)
+    finally:
+        run.emit(AgentStart(run.id))
     for hook in run.hooks["session_start"]:
         run.call(hook, run)
     yield
@@ -44,8 +48,10 @@ def _take_turn(run: Run) -> Generator[None, None, bool]:
     message, limit = None, None
     if run.batch is None:  # a resumed run begins with the calls that were waiting
         run.check("before_agent")
+        for hook in run.hooks["before_model"]:
+            run.call(hook, run)
         run.budget.turns += 1
-        limit = run.budget.last_turn() if run.tools else None
+        limit = run.last_turn() if run.tools else None
         message = yield from call_model(run, prepare_request(run, allow_tools=not limit))
         if message is not None:
             limit = "max_tokens" if message.stop_reason == "length" else limit

@@ -11,25 +11,30 @@ from agent_sync.events import MessageUpdate, Retrying
 from agent_sync.history.mending import mend, outgoing
 from agent_sync.history.reading import read_messages
 from agent_sync.loop.run import Run
-from agent_sync.messages import EMPTY_USAGE, AssistantMessage
+from agent_sync.messages import EMPTY_USAGE, AssistantMessage, Message
 from agent_sync.providers.accumulator import Accumulator
 from agent_sync.providers.call import ModelCall
 from agent_sync.providers.model import ModelRequest
 
 
 def prepare_request(run: Run, *, allow_tools: bool) -> ModelRequest:
-    """The transcript as the plugins want this call to see it."""
-    messages = run.messages
+    """What the model is asked in this turn."""
+    messages = shape_context(run, run.messages) + run.feedback
+    return ModelRequest(messages, run.instructions, run.tools, allow_tools, run.output_schema)
+
+
+def shape_context(run: Run, messages: list[Message]) -> list[Message]:
+    """Messages as the plugins want a model to see them."""
     for name in ("transform_context", "convert_to_llm"):
         for hook in run.hooks[name]:
             changed = run.ask(hook, (list, tuple), list(messages))
             if changed is not None:
                 messages = run.call(read_messages, changed, f"{name}()")
             run.token.raise_if_cancelled()
-    if messages is not run.messages:
-        messages = mend(messages)  # a plugin may have cut between a call and its result
-    sendable = outgoing(messages, run.limits.max_tool_result_chars) + run.feedback
-    return ModelRequest(sendable, run.instructions, run.tools, allow_tools, run.output_schema)
+    # A plugin may have cut between a call and its result, and resumed calls are answered out of order.
+    if messages is not run.messages or run.resumed:
+        messages = mend(messages)
+    return outgoing(messages, run.limits.max_tool_result_chars)
 
 
 def call_model(run: Run, request: ModelRequest) -> Generator[None, None, AssistantMessage | None]:

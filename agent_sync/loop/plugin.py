@@ -11,6 +11,7 @@ from agent_sync.events import Event
 from agent_sync.history.reading import MessageLike
 from agent_sync.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 from agent_sync.result import RunResult
+from agent_sync.tools.tool import ToolLike
 
 if TYPE_CHECKING:
     from agent_sync.loop.run import Run
@@ -22,12 +23,22 @@ class Plugin:
     Hooks run on the loop's thread, in the order of `plugins=`. One that raises fails the run.
     """
 
+    def extra_tools(self) -> Iterable[ToolLike]:
+        """Tools that come with the plugin. Called once, when the agent is made."""
+        return ()
+
     def session_start(self, run: Run) -> None:
         """Before anything else."""
+
+    def child_start(self, run: Run, child: Run) -> None:
+        """A run started inside this one is about to begin, on the child's thread. It may `child.add_plugin`."""
 
     def check_prompt(self, run: Run, prompts: Sequence[Message]) -> Deny | None:
         """Before the user's messages are committed. `Deny` ends the run as blocked."""
         return None
+
+    def before_model(self, run: Run) -> None:
+        """Before each model call. It may `run.commit` messages."""
 
     def transform_context(self, run: Run, messages: list[Message]) -> Sequence[MessageLike]:
         """The messages for this model call only; the transcript is untouched."""
@@ -66,6 +77,9 @@ class Plugin:
 
     def on_event(self, run: Run, event: Event) -> None:
         """Every event, before any consumer gets it."""
+
+    def save_result(self, run: Run, result: RunResult[Any]) -> None:
+        """Just before `session_end`, for a store. If it raises, the status is "error" whatever it was to be."""
 
     def session_end(self, run: Run, result: RunResult[Any]) -> None:
         """Once, however the run ends. It cannot change the result."""

@@ -9,15 +9,16 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from agent_sync.cancellation.inbox import is_interrupt
 from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
-from agent_sync.cancellation.workers import is_interrupt, log
+from agent_sync.cancellation.workers import log
 from agent_sync.decisions import Deny, Resumption
 from agent_sync.errors import AbortError
 from agent_sync.events import Event, MessageEnd, MessageStart, TurnEnd, TurnStart
 from agent_sync.history.mending import CallIds, mend
 from agent_sync.loop.budget import Budget
 from agent_sync.loop.plugin import Plugin, collect_hooks
-from agent_sync.messages import Message, ToolCall, Usage
+from agent_sync.messages import AssistantMessage, Message, ToolCall, Usage
 from agent_sync.providers.model import Model
 from agent_sync.providers.registry import resolve_model
 from agent_sync.result import RunResult, Stage, Status
@@ -76,11 +77,13 @@ class Run:
         """The runs whose budgets this one also spends."""
 
         self._model, self._tools = config.model, config.tools
-        self._propagate = config.propagate
-        self.hooks = config.hooks
+        inherited = self.parent.propagate if self.parent else ()
+        self.propagate: tuple[type[BaseException], ...] = config.propagate + inherited
+        self.config, self.hooks = config, config.hooks
         self.prompts = prompts
         self.listeners: list[Callable[[Event], object]] = [partial(hook, self) for hook in self.hooks["on_event"]]
         self.outbox: Callable[[Event], object] | None = None
+        self._backlog: list[Event] | None = None
         self.wake_at = inf
         self.resumed: dict[str, Resumption] = {}
         self.resumed_calls: Sequence[ToolCall] = ()
@@ -92,6 +95,7 @@ class Run:
         self.batch: ToolBatch | None = None
         self.feedback: list[Message] = []
         self.error: BaseException | None = None
+        self.failure: AssistantMessage | None = None
         self.interruption: BaseException | None = None
         self._outcome: dict[str, tuple[Status, dict[str, Any]]] = {}
         self.stop_watching: Callable[[], object] = lambda: None
@@ -125,20 +129,39 @@ class Run:
         return next((tool for tool in self._tools if tool.name == name), None)
 
     def add_plugin(self, plugin: Plugin) -> None:
-        """Before the run begins, give it one more plugin, which is the first to hear each event."""
+        """Before the run or between turns, add a plugin, which is the first to hear each event."""
         own = collect_hooks([plugin])
         self.hooks = {name: hooks + own[name] for name, hooks in self.hooks.items()}
         self.listeners[:0] = [partial(hook, self) for hook in own["on_event"]]
 
+    def remove_plugin(self, plugin: Plugin) -> None:
+        """Between turns, stop calling a plugin's hooks."""
+        own = collect_hooks([plugin])
+        self.hooks = {name: tuple(h for h in hooks if h not in own[name]) for name, hooks in self.hooks.items()}
+        self.listeners = [each for each in self.listeners if getattr(each, "func", None) not in own["on_event"]]
+
     def emit(self, event: Event) -> None:
         """Hand an event to every listener and to the stream. A listener that raises stops the run, not the event."""
-        for listener in self.listeners:
-            try:
-                listener(event)
-            except BaseException as error:
-                self.fail(error)
-        if self.outbox:
+        if self._backlog is not None:  # from a listener: it waits its turn, so that all see one order
+            self._backlog.append(event)
+        elif self.listeners:
+            self._deliver([event])
+        elif self.outbox:
             self.outbox(event)
+
+    def _deliver(self, backlog: list[Event]) -> None:
+        try:
+            self._backlog = backlog
+            for event in backlog:
+                for listener in self.listeners:
+                    try:
+                        listener(event)
+                    except BaseException as error:
+                        self.fail(error)
+                if self.outbox:
+                    self.outbox(event)
+        finally:
+            self._backlog = None
 
     def commit(self, message: Message) -> None:
         """Add a message to the transcript, and only then announce it."""
@@ -153,6 +176,16 @@ class Run:
                 run.budget.spend(usage, provider, model)
             except Exception as error:
                 run.fail(error)
+
+    def may_call_tools(self) -> bool:
+        """Whether this run and its sponsors all have tool calls left."""
+        return all(run.budget.has_tool_calls() for run in (self, *self.sponsors))
+
+    def last_turn(self) -> str | None:
+        """The limit that makes the current turn the last, if any."""
+        if not self.may_call_tools():
+            return "max_tool_calls"
+        return None if self.budget.has_turns() else "max_turns"
 
     def open_turn(self) -> None:
         if not self.turn_is_open:
@@ -177,7 +210,7 @@ class Run:
     def check(self, stage: Stage) -> None:
         """Enter a stage, or raise `AbortError` if the run must stop."""
         self.stage = stage
-        if not self.token.poll():
+        if not self.token.poll() and stage not in ("loop", "before_guardrails"):  # a budget never loses the prompt
             for run in (self, *self.sponsors):
                 if limit := run.budget.exhausted():
                     run.stop("limited", limit=limit)
@@ -217,6 +250,12 @@ class Run:
         """Record how the run ends. The first cause wins."""
         self._outcome.setdefault("first", (status, details))
 
+    def overrule(self, error: BaseException) -> None:
+        """End as failed after all, because the result could not be saved."""
+        if self.outcome[0] == "error":
+            return self.fail(error)
+        self.error, self._outcome["first"] = error, ("error", {"error": error})
+
     def stop(self, status: Status, **details: Any) -> None:
         """End the run early, from any thread, and hang up all that it has in flight."""
         if not self.token.is_cancellation_requested:
@@ -246,4 +285,4 @@ class Run:
 
     def must_propagate(self, error: BaseException) -> bool:
         """Whether `error` is an interrupt rather than a failure."""
-        return is_interrupt(error) or isinstance(error, self._propagate)
+        return is_interrupt(error) or isinstance(error, self.propagate)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import queue
 from collections import deque
 from collections.abc import Generator, Sequence
 from functools import partial
@@ -10,8 +9,9 @@ from math import inf
 from threading import get_ident
 from time import monotonic
 
+from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.cancellation.workers import receive, spawn
+from agent_sync.cancellation.workers import spawn
 from agent_sync.events import Event, ToolExecutionEnd, ToolExecutionStart
 from agent_sync.loop.execution import INTERRUPTED, NOT_RUN, STILL_RUNNING, WAITING, Execution
 from agent_sync.loop.run import Run
@@ -29,7 +29,7 @@ class ToolBatch:
         self._executions = [Execution(run, call) for call in calls]
         self._unanswered = deque(self._executions)
         self._on_workers: set[Execution] = set()
-        self._inbox: queue.SimpleQueue[tuple[Execution, Event | None] | None] = queue.SimpleQueue()
+        self._inbox: Inbox[tuple[Execution, Event | None] | None] = Inbox()
         self._thread = 0
 
     @property
@@ -63,7 +63,7 @@ class ToolBatch:
         run = self._run
         until = monotonic() + (0 if run.interruption else run.limits.cancel_grace)
         while self._on_workers and monotonic() < until:
-            self._handle(receive(self._inbox, until))
+            self._handle(self._inbox.get(until))
         self._handle_waiting()
         self._on_workers.clear()
         for execution in self._executions:
@@ -125,13 +125,13 @@ class ToolBatch:
                     self._on_workers.discard(first)
                     self._finish(first)
                 else:
-                    self._handle(receive(self._inbox, min(first.gives_up_at, run.wake_at)))
+                    self._handle(self._inbox.get(min(first.gives_up_at, run.wake_at)))
                 yield
         finally:
             unsubscribe()
 
     def _handle_waiting(self) -> None:
-        for _ in range(self._inbox.qsize()):
+        for _ in range(len(self._inbox.items)):
             self._handle(self._inbox.get())
 
     def _handle(self, item: tuple[Execution, Event | None] | None) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -61,11 +62,12 @@ class TypedOutput(Plugin):
         if type(event) is MessageStart:
             run.state[self, "draft"] = _Draft()
         elif type(event) is MessageUpdate and event.text:
-            self._extend(run, run.state[self, "draft"], event.text)
+            self._extend(run, run.state.setdefault((self, "draft"), _Draft()), event.text)
 
     def after_model(self, run: Run, message: AssistantMessage) -> AskAgain | None:
         if message.tool_calls or message.stop_reason == "length":
             return None
+        self._show(run, run.state.get((self, "draft"), _Draft()))
         if message.stop_reason == "refusal":
             raise OutputValidationError("The model refused to answer.")
         try:
@@ -91,15 +93,17 @@ class TypedOutput(Plugin):
         try:
             return self._envelope.validate_json(text).value
         except ValidationError:
-            if text.lstrip("{ \n").startswith('"value"'):
-                raise
-        return self._adapter.validate_json(text)  # a server with no schema mode may leave the envelope out
+            with suppress(ValidationError):  # a server with no schema mode may leave the envelope out
+                return self._adapter.validate_json(text)
+            raise
 
     def _extend(self, run: Run, draft: _Draft, text: str) -> None:
         draft.pieces.append(text)
         draft.length += len(text)
-        if draft.length - draft.parsed_length < draft.parsed_length // _REPARSE_GROWTH:
-            return
+        if draft.length - draft.parsed_length >= draft.parsed_length // _REPARSE_GROWTH:
+            self._show(run, draft)
+
+    def _show(self, run: Run, draft: _Draft) -> None:
         draft.parsed_length = draft.length
         draft.pieces[:] = ["".join(draft.pieces)]
         try:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import queue
 from collections.abc import Generator
 from math import inf
 from typing import Protocol
 
+from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.cancellation.workers import receive, spawn
+from agent_sync.cancellation.workers import spawn
 from agent_sync.chunks import Chunk
 from agent_sync.providers.model import Model, ModelRequest
 
@@ -30,19 +30,19 @@ class ModelCall:
         self.error: BaseException | None = None
         self._model, self._request = model, request
         self._token = CancellationToken(token)
-        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._credits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._inbox: Inbox[object] = Inbox()
+        self._credits: Inbox[None] = Inbox()
         request.status.on_retry = self._inbox.put
 
     def chunks(self, alarm: Alarm | None = None) -> Generator[Chunk | None, None, None]:
         """Yield chunks, and None when the alarm is due. Raises `AbortError` on a cancel, and nothing for a failure."""
-        token, inbox = self._token, self._inbox
+        token, inbox, waiting = self._token, self._inbox, self._inbox.items
         unsubscribe = token.on_cancellation_requested(self._wake_both_sides)
         finished = False
         try:
             self._start()
             while not token.is_cancellation_requested:
-                item = receive(inbox, alarm.wake_at if alarm else inf) if inbox.empty() else inbox.get()
+                item = waiting.popleft() if waiting else inbox.get(alarm.wake_at if alarm else inf)
                 if item is _WINDOW_END:
                     self._credits.put(None)
                 elif token.is_cancellation_requested:

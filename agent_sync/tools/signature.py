@@ -88,7 +88,7 @@ class Signature:
         return dict.fromkeys(self._context_names, ctx)
 
 
-_known: weakref.WeakKeyDictionary[Any, Signature] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Any, dict[bool, Signature]] = weakref.WeakKeyDictionary()
 
 
 def signature_of(function: Callable[..., Any], name: str) -> Signature:
@@ -96,9 +96,9 @@ def signature_of(function: Callable[..., Any], name: str) -> Signature:
     plain = function.__func__ if inspect.ismethod(function) else function
     if not inspect.isfunction(plain):
         return Signature(function, name)
-    if plain not in _known:
-        _known[plain] = Signature(function, name)
-    return _known[plain]
+    forms = _known.setdefault(plain, {})
+    is_bound = plain is not function
+    return forms.get(is_bound) or forms.setdefault(is_bound, Signature(function, name))
 
 
 def describe_problems(error: ValidationError) -> str:

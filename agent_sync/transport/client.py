@@ -120,8 +120,9 @@ class _OriginAdapter(HangUpAdapter):
         return super().request_url(request, self._proxies) if self._proxies else request.url[self._path_start :]
 
     def build_response(self, req: Any, resp: Any) -> requests.Response:
-        response = requests.Response.__new__(requests.Response)  # only `raw` is read; a cookie jar is costly
-        response.raw, response.request, response.status_code = resp, req, resp.status
+        response = requests.Response()  # without the costly search for cookies
+        response.raw, response.headers, response.status_code = resp, resp.headers, resp.status
+        response.request, response.url = req, req.url
         return response
 
 

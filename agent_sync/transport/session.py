@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 
 import requests
 
+from agent_sync.cancellation.inbox import is_interrupt, mark_interrupt
 from agent_sync.cancellation.token import CancellationToken, TokenLike
 from agent_sync.transport.adapter import HangUpAdapter
 from agent_sync.transport.line import Line
@@ -29,10 +31,19 @@ def _closing_on_failure(line: Line) -> Iterator[None]:
     try:
         yield
         line.token.raise_if_cancelled()
-    except Exception:
+    except BaseException as error:
         line.close()
-        line.token.raise_if_cancelled()
+        if _came_while_waiting(error):
+            mark_interrupt(error)
+        if not is_interrupt(error):
+            line.token.raise_if_cancelled()
         raise
+
+
+def _came_while_waiting(error: BaseException) -> bool:
+    """A socket raises only these two kinds, so any other that comes out of one is a signal handler's."""
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return not isinstance(error, (OSError, ValueError)) and not modules.isdisjoint({"socket", "ssl"})
 
 
 class _Response(requests.Response):

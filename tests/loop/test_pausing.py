@@ -1,0 +1,116 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from agent_sync import Agent, CancellationToken, Deny, Limits, RunError, StoredDataError, ToolContext, tool
+from agent_sync.testing import ScriptedModel, call, say
+from agent_sync.testing.invariants import check_run
+from tests.support import hooks, python, results, texts
+
+SAMPLE = (Path(__file__).parents[1] / "samples" / "checkpoint-v1.json").read_text()
+BOTH = say(calls=[("refund", {"amount": 500}), ("refund", {"amount": 5})])
+
+
+def clerk(*replies, **options):
+    ran = []
+
+    @tool(needs_approval=lambda call: call.arguments["amount"] > 100)
+    def refund(amount: int) -> str:
+        ran.append(amount)
+        return f"refunded {amount}"
+
+    return Agent(ScriptedModel(*replies), tools=[refund], **options), ran
+
+
+@pytest.mark.parametrize(
+    ("decision", "text"), [(True, "refunded 500"), (Deny("Too much."), "Too much."), (False, "The user declined.")]
+)
+def test_free_calls_run_first_and_each_call_runs_at_most_once(decision, text):
+    agent, ran = clerk(BOTH, "Done.")
+    run = agent.stream("Go")
+    check_run(list(run), paused := run.result())
+    assert (paused.status, ran, [c.arguments for c in paused.pending]) == ("paused", [5], [{"amount": 500}])
+    with pytest.raises(RunError, match="paused"):
+        paused.raise_for_status()
+    run = agent.resume_stream(paused.checkpoint, {paused.pending[0].id: decision})
+    check_run(list(run), result := run.result())
+    assert ran == [5] + [500] * (decision is True) and texts(result.new_messages) == [text, "Done."]
+    sent = agent.model.requests[1].messages
+    assert [m.tool_call_id for m in sent[2:]] == [c.id for c in sent[1].tool_calls]
+
+
+def test_a_pause_resumes_in_another_process():
+    paused = clerk(BOTH)[0].invoke("Go")
+    source = """
+import sys
+from tests.loop.test_pausing import clerk
+agent, ran = clerk("Done.")
+print(agent.resume(sys.argv[1], decisions={sys.argv[2]: True}).content, ran)
+"""
+    assert python(source, paused.checkpoint, paused.pending[0].id) == "Done. [500]\n"
+
+
+def test_the_first_checkpoint_format_still_resumes():
+    agent, ran = clerk("Done.")
+    assert agent.resume(SAMPLE, {json.loads(SAMPLE)["paused"][0]["id"]: True}).content == "Done." and ran == [500]
+
+
+@pytest.mark.parametrize(
+    "decide", [lambda id: {}, lambda id: {id: "no"}, lambda id: {id: 1}, lambda id: {id: True, "x": True}]
+)
+def test_anything_but_a_clear_decision_on_each_call_is_refused(decide):
+    agent, ran = clerk()
+    with pytest.raises(ValueError, match="call"):
+        agent.resume(SAMPLE, decide(json.loads(SAMPLE)["paused"][0]["id"]))
+    assert not ran
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"version": 9}, "newer"),
+        ({"format": "other"}, "foreign"),
+        ({"paused": []}, "damaged"),
+        ({"spent": None}, "damaged"),
+    ],
+)
+def test_a_checkpoint_that_cannot_be_opened_says_why(change, complaint):
+    with pytest.raises(StoredDataError, match=complaint):
+        clerk()[0].resume(json.dumps(json.loads(SAMPLE) | change), {})
+
+
+def test_a_resume_that_is_cancelled_runs_nothing_and_stays_sendable():
+    agent, ran = clerk(BOTH)
+    paused, token = agent.invoke("Go"), CancellationToken(timeout=0)
+    run = agent.resume_stream(paused.checkpoint, {paused.pending[0].id: True}, cancellation_token=token)
+    check_run(list(run), run.result())
+    assert ran == [5] and "did not run" in run.result().new_messages[0].text
+
+
+def test_limits_hold_across_a_pause():
+    agent, _ = clerk(BOTH, "Done.", limits=Limits(max_turns=2))
+    paused = agent.invoke("Go")
+    assert agent.resume(paused.checkpoint, {paused.pending[0].id: True}).limit == "max_turns"
+
+
+def test_nobody_is_asked_about_a_call_that_is_invalid_or_denied():
+    policy = hooks(before_tool_call=lambda run, call: Deny("No."))
+    agent, _ = clerk(say(calls=[("refund", {}), ("refund", {"amount": 500})]), "Done.", plugins=[policy])
+    assert agent.invoke("Go").status == "completed"
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_tool_can_ask_the_user_questions(parallel):
+    @tool(parallel=parallel, needs_approval=True)
+    def book(ctx: ToolContext) -> str:
+        return f"{ctx.ask('Where?')} {ctx.ask('When?')}"
+
+    agent = Agent(ScriptedModel(call("book"), "Done.", "Pity."), tools=[book])
+    result, questions = agent.invoke("Go"), []
+    for answer in (True, "Oslo", "today"):
+        paused, (pending,) = result, result.pending
+        questions.append(pending.question)
+        result = agent.resume(paused.checkpoint, {pending.id: answer})
+    assert questions == [None, "Where?", "When?"] and texts(result.messages) == ["Go", "", "Oslo today", "Done."]
+    assert results(agent.resume(paused.checkpoint, {pending.id: Deny("Never.")}))[0].text == "Never."

@@ -1,0 +1,153 @@
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import decimal
+import enum
+import functools
+import socket
+import sqlite3
+import uuid
+from typing import Annotated, Literal
+
+import pytest
+from pydantic import BaseModel, Field
+
+from agent_sync import Agent, Media, ToolCall, ToolContext, ToolError, tool
+from agent_sync.testing import ScriptedModel, call
+from agent_sync.tools.docstring import read_docstring
+from agent_sync.tools.tool import result_of
+from tests.support import results
+
+
+class Address(BaseModel):
+    city: str
+
+
+@dataclasses.dataclass
+class Parcel:
+    to: Address
+    on: datetime.date
+
+
+class Speed(str, enum.Enum):
+    FAST = "fast"
+
+
+def test_postponed_annotations_give_a_full_schema_and_typed_arguments():
+    @tool
+    def ship(
+        parcel: Parcel,
+        ctx: ToolContext | None,
+        json: Annotated[int, Field(gt=0, description="Boxes.")] = 1,
+        _id: Literal["a", "b"] = "a",
+        model_config: list[str] = Field(default_factory=list),  # noqa: B008
+    ) -> Unknown:  # noqa: F821
+        """Ship it."""
+        return parcel
+
+    assert list(ship.parameters["properties"]) == ["parcel", "json", "_id", "model_config"]
+    assert (
+        ship.parameters["required"] == ["parcel"] and ship.parameters["properties"]["json"]["description"] == "Boxes."
+    )
+    parcel = Parcel(Address(city="Oslo"), datetime.date(2027, 1, 2))
+    arguments = {"parcel": {"to": {"city": "Oslo"}, "on": "2027-01-02"}}
+    assert ship.validate(arguments) == {"parcel": parcel, "json": 1, "_id": "a", "model_config": []}
+    assert ship(parcel, None) is parcel and ship.__doc__ == "Ship it."
+    for extra in ({"json": 0}, {"ctx": 1}, {"p1": 5}):
+        with pytest.raises(ToolError, match=next(iter(extra))):
+            ship.validate(arguments | extra)
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "Args:\n    a (int): The first\n        number.\n    b: Note: second.",
+        ":param int a: The first\n    number.\n:param b: Note: second.",
+        "Parameters\n----------\na : int\n    The first\n    number.\nb\n    Note: second.",
+    ],
+)
+def test_docstring_styles(section):
+    description, described = read_docstring(f"Add.\n\n{section}\n\nReturns:\n    The sum.", ["a", "b"])
+    assert description == "Add.\n\nReturns:\n    The sum." and described == {
+        "a": "The first number.",
+        "b": "Note: second.",
+    }
+
+
+class Shop:
+    def __init__(self, units):
+        self.units = units
+
+    @tool(name="decorated")
+    def stock(self, sku: str) -> str:
+        return f"{sku} {self.units}"
+
+    def plain(self, sku: str) -> str:
+        return f"{sku} {self.units}"
+
+    def __call__(self, sku: str) -> str:
+        return f"{sku} {self.units}"
+
+
+def scoped(sku: str, tenant: int) -> str:
+    return f"{sku} {tenant}"
+
+
+@pytest.mark.parametrize("function", [Shop(3).stock, Shop(3).plain, Shop(3), functools.partial(scoped, tenant=3)])
+def test_methods_objects_and_partials_are_tools(function):
+    agent = Agent(model := ScriptedModel(), tools=[function])
+    model.script(call(agent.tools[0].name, sku="A"), "Done.")
+    assert list(agent.tools[0].parameters["properties"]) == ["sku"] and results(agent.invoke("Go"))[0].text == "A 3"
+
+
+async def waits(): ...
+def untyped(a): ...
+def spread(*values: int): ...
+def opaque(sock: socket.socket): ...
+def unresolved(a: Missing): ...  # noqa: F821
+def yields():
+    yield
+
+
+@pytest.mark.parametrize(
+    ("tools", "complaint"),
+    [
+        ([waits], "async"),
+        ([yields], "yields"),
+        ([untyped], "'a' has no type"),
+        ([spread], "'values'"),
+        ([opaque], "types that JSON can express"),
+        ([unresolved], "Missing"),
+        ([lambda: 1], "name="),
+        ([Shop.stock], "instance"),
+        ([Shop.plain], "instance"),
+        ([scoped, scoped], "Two tools"),
+        (["scoped"], "pass a function"),
+        (scoped, "list of functions"),
+    ],
+)
+def test_what_cannot_be_a_tool_is_refused_by_the_constructor(tools, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        Agent(ScriptedModel(), tools=tools)
+
+
+def test_common_values_become_text():
+    database = sqlite3.connect(":memory:")
+    database.row_factory = sqlite3.Row
+    picture = Media.from_bytes(b"x", "image/png")
+    record = {"on": datetime.date(2027, 1, 2), "cost": decimal.Decimal("1.50"), "id": uuid.UUID(int=0)}
+    expected = [
+        (None, ""),
+        (Speed.FAST, "fast"),
+        ([Address(city="Tromsø")], '[{"city":"Tromsø"}]'),
+        (record, f'{{"on":"2027-01-02","cost":"1.50","id":"{uuid.UUID(int=0)}"}}'),
+        (database.execute("select 1 as n").fetchall(), '[{"n":1}]'),
+        (["name-\udcff"], '["name-\ufffd"]'),
+        (["A chart:", picture], "A chart:"),
+    ]
+    made = [result_of(ToolCall(id="c", name="f", arguments={}), value) for value, _ in expected]
+    assert [message.text for message in made] == [text for _, text in expected] and made[-1].media[
+        0
+    ].data == picture.data
+    database.close()
