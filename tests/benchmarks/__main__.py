@@ -10,9 +10,11 @@ Method
   reverses each round, and the median is shown. A slow cell stops at three samples. On the rows that begin at process
   start, each sample is a new process, with bytecode cached.
 - Agents, clients, tools and histories are made beforehand, in each SDK's own form. Images start as bytes for all.
-- Every client streams on the wire, as we always do so that a server notices a hang-up. A peer that asked for the whole
-  answer at once would have less to parse. On `stream` and `start` rows the caller is handed each delta; on the others
-  a peer uses its cheapest way to the whole text. Peers have no `start`, so they stream on those rows.
+- Every client streams on the wire, as we always do so that a server notices a hang-up. One row shows what the others
+  save by not streaming. On rows with `stream`, `start` or many deltas the caller is handed each delta; on the rest only
+  the whole text is needed. Peers have no `start`, so they stream on those rows.
+- The synchronous openai client, which agno and LangChain use, closes its connection at the end of a stream, so over TLS
+  they pay for a handshake on each call.
 - The asyncio SDKs (openai-agents, pydantic-ai) keep one event loop, get coroutines as tools, and use tasks where the
   others use threads. Tracing and telemetry are off, and our cap on tool results is lifted. The rest is the default.
 """

@@ -27,9 +27,8 @@ class ChildError(Exception):
 class Child:
     """Runs a module of this package. It inherits no key, no proxy and no ban on caching bytecode."""
 
-    def __init__(self, module, *arguments, tls=False, **variables):
-        if tls:
-            variables["SSL_CERT_FILE"] = certificates()[0]
+    def __init__(self, module, *arguments, tls=False):
+        variables = {"SSL_CERT_FILE": certificates()[0]} if tls else {}
         self._process = subprocess.Popen(
             [sys.executable, "-m", f"{__package__}.{module}", *arguments],
             stdin=subprocess.PIPE,
@@ -38,11 +37,11 @@ class Child:
             cwd=_ROOT,
             env={"PATH": os.defpath, "LANG": "C.UTF-8", **_NO_TELEMETRY, **variables},
         )
+        self.pid = self._process.pid
 
-    def ask(self, timeout=120):
-        """Send an empty line, and read the answer."""
+    def ask(self, question=None, timeout=120):
         try:
-            self._process.stdin.write(b"\n")
+            self._process.stdin.write(f"{json.dumps(question)}\n".encode())
         except BrokenPipeError:
             raise ChildError("it ended") from None
         return self.read(timeout)

@@ -37,6 +37,7 @@ CORE = {
 ROWS = CORE | {
     "stream": Row("CPU per 30-token call, by `stream`", Work()),
     "start": Row("CPU per 30-token call, by `start`", Work(way="start")),
+    "unstreamed": Row("CPU per 30-token call, when only we stream", _INVOKE._replace(streamed=False)),
     "burst-invoke": Row("CPU per delta in a burst, by `invoke`", _INVOKE._replace(deltas=4000), "µs", 4000),
     "burst-start": Row("CPU per delta in a burst, by `start`", Work(way="start", deltas=4000), "µs", 4000),
     "tls": Row("CPU per 30-token call over TLS", _INVOKE._replace(tls=True)),

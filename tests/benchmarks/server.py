@@ -9,7 +9,7 @@ from contextlib import suppress
 
 from tests.benchmarks.work import IMAGE_TYPE, INSTRUCTIONS, MODEL, Work
 
-HEAD = (
+_HEAD = (
     b"HTTP/1.1 200 OK\r\nDate: Thu, 01 Jan 2026 00:00:00 GMT\r\nContent-Type: text/event-stream; charset=utf-8\r\n"
     b"Transfer-Encoding: chunked\r\nConnection: keep-alive\r\nCache-Control: no-cache\r\n"
     b"X-Request-Id: req_5f2c1d0e9b8a47c6\r\n\r\n"
@@ -21,10 +21,10 @@ def _frame(data):
     return b"%x\r\n%b\r\n" % (len(event), event)
 
 
-def _event(turn, choices, usage=None):
+def _payload(kind, turn, choices, usage):
     payload = {
         "id": f"chatcmpl-B9MHDbslfkBeAs8l4bebGdFOJ{turn:04}",
-        "object": "chat.completion.chunk",
+        "object": kind,
         "created": 1767225600,
         "model": MODEL,
         "service_tier": "default",
@@ -32,26 +32,42 @@ def _event(turn, choices, usage=None):
         "choices": choices,
         "usage": usage,
     }
-    return _frame(json.dumps(payload, ensure_ascii=False, separators=(",", ":")))
+    return json.dumps(payload, ensure_ascii=False, separators=(",", ":"))
 
 
-def delta_frame(delta, turn=0, finish=None):
+def _event(turn, choices, usage=None):
+    return _frame(_payload("chat.completion.chunk", turn, choices, usage))
+
+
+def _usage(tokens):
+    return {"prompt_tokens": 50, "completion_tokens": tokens, "total_tokens": 50 + tokens}
+
+
+def _delta_frame(delta, turn=0, finish=None):
     """One event in one HTTP chunk, with the fields that OpenAI sends."""
     return _event(turn, [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}])
 
 
 def response_frames(deltas, turn=0, finish="stop"):
     """A whole response: its opening, a frame for each delta, and its ending."""
-    usage = {"prompt_tokens": 50, "completion_tokens": len(deltas), "total_tokens": 50 + len(deltas)}
-    opening = HEAD + delta_frame({"role": "assistant", "content": "", "refusal": None}, turn)
-    ending = delta_frame({}, turn, finish) + _event(turn, [], usage) + _frame("[DONE]") + b"0\r\n\r\n"
-    return [opening, *(delta_frame(delta, turn) for delta in deltas), ending]
+    opening = _HEAD + _delta_frame({"role": "assistant", "content": "", "refusal": None}, turn)
+    ending = _delta_frame({}, turn, finish) + _event(turn, [], _usage(len(deltas))) + _frame("[DONE]") + b"0\r\n\r\n"
+    return [opening, *(_delta_frame(delta, turn) for delta in deltas), ending]
 
 
 def refusal(status, message, headers=""):
     """An error response. Each of `headers` ends with a line break."""
-    body = json.dumps({"error": {"message": message}})
-    head = f"HTTP/1.1 {status} Refused\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n{headers}"
+    return _json_response(f"{status} Refused", json.dumps({"error": {"message": message}}), headers)
+
+
+def _whole_response(work):
+    message = {"role": "assistant", "content": work.answer(), "refusal": None}
+    choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": "stop"}
+    return _json_response("200 OK", _payload("chat.completion", 0, [choice], _usage(work.deltas)))
+
+
+def _json_response(status, body, headers=""):
+    head = f"HTTP/1.1 {status}\r\nContent-Type: application/json\r\nContent-Length: {len(body.encode())}\r\n{headers}"
     return f"{head}\r\n{body}".encode()
 
 
@@ -95,6 +111,8 @@ class Server:
                 turn = sum(message["role"] == "tool" for message in request["messages"])
                 if fault := self._fault(request, turn):
                     writer.write(refusal(400, fault))
+                elif not request.get("stream"):
+                    writer.write(_whole_response(self._work))
                 elif self._work.gap:
                     await self._drip(writer, self._responses[turn])
                 else:
@@ -103,7 +121,7 @@ class Server:
 
     def _fault(self, request, turn):
         system, *messages = map(_parts, request["messages"])
-        if not request.get("stream"):
+        if self._work.streamed and not request.get("stream"):
             return "The request does not stream."
         if INSTRUCTIONS not in system[-1]:
             return "The instructions are missing."

@@ -23,6 +23,8 @@ class Work(NamedTuple):
 
     way: str = "stream"
     """"stream" and "start" hand each delta to the caller; "invoke" needs only the whole answer."""
+    streamed: bool = True
+    """False lets the others ask for the answer in one piece, with no tools. We still stream, as is our default."""
     cold: bool = False
     tls: bool = False
     deltas: int = 30

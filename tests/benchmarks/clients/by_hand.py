@@ -27,7 +27,9 @@ def user_message(text, images):
 def tool_loop(work, complete):
     """`complete(body)` returns the text, and each call's id, name and arguments by its index."""
     functions = {function.__name__: function for function in work.functions()}
-    options = {"model": MODEL, "stream": True, "stream_options": {"include_usage": True}}
+    options = {"model": MODEL}
+    if work.streamed:
+        options |= {"stream": True, "stream_options": {"include_usage": True}}
     if functions:
         spec = {"description": "Look up the forecast for a city.", "parameters": _PARAMETERS}
         options["tools"] = [{"type": "function", "function": {"name": name, **spec}} for name in functions]

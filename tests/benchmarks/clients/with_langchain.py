@@ -6,13 +6,13 @@ from tests.benchmarks.clients.by_hand import user_message
 from tests.benchmarks.work import API_KEY, INSTRUCTIONS, MODEL
 
 
-def make_agent(url, tools=()):
-    model = ChatOpenAI(model=MODEL, base_url=url, api_key=API_KEY, streaming=True, stream_usage=True)
-    return create_agent(model, tools, system_prompt=INSTRUCTIONS)
+def make_agent(url, tools=(), streaming=True, **options):
+    model = ChatOpenAI(model=MODEL, base_url=url, api_key=API_KEY, streaming=streaming, stream_usage=True)
+    return create_agent(model, tools, system_prompt=INSTRUCTIONS, **options)
 
 
 def build(url, work):
-    agent = make_agent(url, work.functions())
+    agent = make_agent(url, work.functions(), work.streamed)
     text, images, history = work.prompt(), work.images(), work.history()
     if not work.dicts:
         history = convert_to_messages(history)

@@ -17,4 +17,7 @@ def build(url, work):
                     calls.setdefault(part.index, [part.id, part.function.name, ""])[2] += part.function.arguments
         return "".join(texts), calls
 
-    return tool_loop(work, complete)
+    def complete_whole(body):
+        return client.chat.completions.create(**body).choices[0].message.content, {}
+
+    return tool_loop(work, complete if work.streamed else complete_whole)

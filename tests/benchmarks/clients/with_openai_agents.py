@@ -30,6 +30,8 @@ def build(url, work):
     async def ask():
         parts = [{"type": "input_image", "image_url": data_url(image)} for image in images]
         prompt = {"role": "user", "content": [{"type": "input_text", "text": text}, *parts] if parts else text}
+        if not work.streamed:
+            return (await Runner.run(agent, [*history, prompt])).final_output
         run = Runner.run_streamed(agent, [*history, prompt], max_turns=work.turns)
         return "".join([delta async for delta in texts(run)])
 

@@ -20,6 +20,8 @@ def build(url, work):
 
     async def ask():
         prompt = [text, *(BinaryContent(image, media_type=IMAGE_TYPE) for image in images)] if images else text
+        if not work.streamed:
+            return (await agent.run(prompt, message_history=history)).output
         async with agent.run_stream(prompt, message_history=history) as run:
             if work.way == "invoke":
                 return await run.get_output()

@@ -29,4 +29,7 @@ def build(url, work):
                         call[2] += part["function"]["arguments"]
         return "".join(texts), calls
 
-    return tool_loop(work, complete)
+    def complete_whole(body):
+        return session.post(f"{url}/chat/completions", json=body).json()["choices"][0]["message"]["content"], {}
+
+    return tool_loop(work, complete if work.streamed else complete_whole)
