@@ -1,5 +1,4 @@
 import threading
-import time
 
 from flask import Flask, g, request
 
@@ -23,8 +22,3 @@ def stream():
 @app.get("/plain")
 def plain():
     return agent.invoke("Hi", cancellation_token=disconnect_token()).content
-
-
-@app.get("/usage")
-def usage():
-    return {"cpu": time.process_time(), "threads": threading.active_count()}
