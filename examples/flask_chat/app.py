@@ -1,9 +1,11 @@
+import os
 import secrets
+from functools import partial
 
 from cachelib import FileSystemCache
 from flask import Flask, abort, render_template, request, session
 
-from agent_sync import Conversation, ConversationConflictError, SQLiteStore, StopFlags
+from agent_sync import Conversation, ConversationBusyError, ConversationConflictError, SQLiteStore, StopFlags
 from agent_sync.integrations.flask import sse_response
 from examples.chat import files, page
 from examples.chat.assistant import make_agent
@@ -14,12 +16,24 @@ app.json.sort_keys = False  # a tool's arguments keep their order
 
 agent = make_agent()
 store = SQLiteStore(files.DATA / "flask.sqlite3")
-flags = StopFlags(FileSystemCache(str(files.DATA / "flask_cache")))  # on several machines: StopFlags(redis.Redis())
+
+if redis_url := os.environ.get("CHAT_REDIS_URL"):
+    from celery import Celery
+    from redis import Redis
+
+    from agent_sync.integrations.celery import RemoteAgent
+
+    celery = Celery(broker=redis_url)
+    open_conversation = RemoteAgent(celery, agent, redis_url=redis_url, store=store).conversation
+    flags = StopFlags(Redis.from_url(redis_url))
+else:
+    open_conversation = partial(Conversation, agent, store=store)
+    flags = StopFlags(FileSystemCache(str(files.DATA / "flask_cache")))
 
 
-def conversation() -> Conversation:
+def conversation():
     """The id comes from the session and never from the request, so nobody can name another's conversation."""
-    return Conversation(agent, store=store, id=session["visitor"])
+    return open_conversation(id=session["visitor"])
 
 
 def flag_id(turn: page.Turn) -> str:
@@ -55,7 +69,7 @@ def chat():
             stream = conversation().stream(turn.text, cancellation_token=token)
         else:
             stream = conversation().resume_stream(turn.decisions, cancellation_token=token)
-    except ConversationConflictError:  # another tab has answered that approval
+    except (ConversationBusyError, ConversationConflictError):  # another tab was quicker
         abort(409)
     except ValueError:
         abort(400)

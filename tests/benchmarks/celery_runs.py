@@ -13,10 +13,11 @@ import random
 import sys
 import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from functools import partial
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from statistics import median, quantiles
 from tempfile import TemporaryDirectory
@@ -94,9 +95,9 @@ class Cluster(ExitStack):
         return self.clerk.start(str(deltas), context={"ledger": str(self.ledger), "number": number})
 
 
-def at_once(function, count, threads=AT_ONCE):
+def at_once(function, times, threads=AT_ONCE):
     with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(function, range(count)))
+        return list(pool.map(function, range(times)))
 
 
 def p99(values):
@@ -133,7 +134,7 @@ def cost_to_redis(cluster):
     after, seconds = redis.info("cpu"), monotonic() - began
     calls = {name.removeprefix("cmdstat_"): each["calls"] for name, each in redis.info("commandstats").items()}
     cpu = sum(after[name] - before[name] for name in ("used_cpu_sys", "used_cpu_user"))
-    memory = sum(redis.memory_usage(key, samples=0) for key in redis.keys())
+    memory = sum(redis.memory_usage(key, samples=0) for key in redis.scan_iter())
     yield f"A run of one tool call and {DELTAS} deltas lasts", f"{seconds * AT_ONCE / runs:.1f} s"
     yield "Its round trips to Redis, with one reader", f"{sum(calls.get(name, 0) for name in ROUND_TRIPS) / runs:.0f}"
     yield "Its Redis commands, with those inside scripts and the broker's", f"{sum(calls.values()) / runs:.0f}"
@@ -158,17 +159,16 @@ def calm():
         yield from cost_to_redis(cluster)
 
 
-def chaotic_run(cluster, tally, number):
+def chaotic_run(cluster, started, number):
     """The run's status, or what was wrong with its stream."""
     dice = random.Random(number)
-    while True:
+    for attempt in count():
         try:
-            run = cluster.start(number if number not in tally.refused else f"{number}.{monotonic()}", 10)
+            run = cluster.start(f"{number}.{attempt}", 10)
             break
         except (RedisError, OperationalError):  # the caller is told, and its next try is another run
-            tally.refused.append(number)
             sleep(0.2)
-    tally.started.release()
+    started.release()
     if dice.random() < 0.1:
         with suppress(OperationalError):
             cluster.clerk.task.apply_async((run.run_id,), task_id=run.run_id)
@@ -189,11 +189,19 @@ def chaos(runs):
     with Cluster("chaos") as cluster, ThreadPoolExecutor(1) as background:
         kinds = [("threads", 20), ("prefork", 4), ("threads", 20)]
         workers = [cluster.add_worker(*kind) for kind in kinds]
-        tally = SimpleNamespace(started=threading.Semaphore(0), refused=[])
-        statuses = background.submit(at_once, partial(chaotic_run, cluster, tally), runs, 48)
+
+        def supervise():
+            """As systemd would. Celery's own workers may exit when their broker restarts."""
+            for index, worker in enumerate(workers):
+                if worker.has_exited:
+                    workers[index] = cluster.add_worker(*kinds[index])
+
+        started = threading.Semaphore(0)
+        statuses = background.submit(at_once, partial(chaotic_run, cluster, started), runs, 48)
         for victim in (0, None, 1, 2):
             for _ in range(runs // 5):
-                tally.started.acquire(timeout=60)
+                while not started.acquire(timeout=0.2) and not statuses.done():
+                    supervise()
             if victim is None:
                 cluster.redis.save()
                 sleep(0.5)
@@ -202,13 +210,15 @@ def chaos(runs):
                 cluster.server.start()
             else:
                 workers[victim].kill()
-                cluster.add_worker(*kinds[victim])
+            supervise()
+        while not wait([statuses], 0.2).done:
+            supervise()
         ends = Counter(statuses.result())
         eventually(lambda: not cluster.redis.keys(), 30)
         faults = {
             "Streams that did not end": ends.pop("unended", 0),
             "Streams that were unbalanced, or left an unsendable transcript": ends.pop("unbalanced", 0),
-            "Tools that ran twice": sum(count > 1 for count in Counter(cluster.ledger.read_text().split()).values()),
+            "Tools that ran twice": sum(n > 1 for n in Counter(cluster.ledger.read_text().split()).values()),
             "Keys left after expiry": len(cluster.redis.keys()),
         }
     return {f"{runs:,} runs with faults": ", ".join(f"{n} {status}" for status, n in ends.most_common())}, faults

@@ -27,6 +27,10 @@ class Worker:
         command = [sys.executable, "-m", module, *arguments, *options, *_QUIET]
         self._process = subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, start_new_session=True)
 
+    @property
+    def has_exited(self):
+        return self._process.poll() is not None
+
     def signal(self, number):
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
@@ -35,7 +39,7 @@ class Worker:
         if self._process.returncode is None:
             self.signal(signal.SIGKILL)
             self._process.wait()
-            self._process.stdout.close()
+        self._process.stdout.close()
 
     def __enter__(self):
         if self._process.stdout.readline() != b"ready\n":

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from math import ceil
+from time import monotonic
 from typing import Any, Literal, TypeVar
 
 from redis import Redis, RedisError
@@ -81,13 +83,12 @@ class Hub:
 
     def patiently(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function` until Redis answers. Raises `RunLostError` after `worker_timeout`."""
-        try:
+        began = monotonic()
+        with suppress(RedisError):  # this is on the path of every delta, so tenacity waits for a failure
             return function(*args)
-        except RedisError:
-            pass
         retrying = Retrying(
             retry=retry_if_exception_type(RedisError),
-            stop=stop_after_delay(self.timing.worker_timeout),
+            stop=stop_after_delay(began + self.timing.worker_timeout - monotonic()),
             wait=wait_random(0, self.timing.tick / 4),
             reraise=True,
         )
