@@ -30,6 +30,7 @@ class ModelCall:
         self.error: BaseException | None = None
         self._model, self._request = model, request
         self._token = CancellationToken(token)
+        self._is_cancelled = False  # the token's state, cheaper to read for each chunk
         self._inbox: Inbox[object] = Inbox()
         self._credits: Inbox[None] = Inbox()
         request.status.on_retry = self._inbox.put
@@ -41,11 +42,11 @@ class ModelCall:
         finished = False
         try:
             self._start()
-            while not token.is_cancellation_requested:
+            while not self._is_cancelled:
                 item = waiting.popleft() if waiting else inbox.get(alarm.wake_at if alarm else inf)
                 if item is _WINDOW_END:
                     self._credits.put(None)
-                elif token.is_cancellation_requested:
+                elif self._is_cancelled:
                     break
                 elif item is _END:
                     finished = True
@@ -67,6 +68,7 @@ class ModelCall:
             self._inbox.put(_END)
 
     def _wake_both_sides(self) -> None:
+        self._is_cancelled = True
         self._inbox.put(_END)
         self._credits.put(None)
 
@@ -83,7 +85,7 @@ class ModelCall:
                     if not count % _WINDOW:
                         put(_WINDOW_END)
                         self._credits.get()
-                    if token.is_cancellation_requested:
+                    if self._is_cancelled:
                         break
             finally:
                 if close := getattr(chunks, "close", None):

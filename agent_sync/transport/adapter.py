@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import http.client
 import queue
 import socket
 import sys
@@ -20,6 +19,7 @@ from urllib3.util.connection import allowed_gai_family
 from agent_sync.cancellation.inbox import is_interrupt
 from agent_sync.cancellation.token import CancellationToken, call_on_worker
 from agent_sync.errors import AbortError
+from agent_sync.transport.chunked import BatchingResponse
 from agent_sync.transport.line import Line
 
 _sending: ContextVar[Line] = ContextVar("agent_sync_line")
@@ -68,47 +68,8 @@ class _IdleConnections(queue.LifoQueue[Any]):
         super().put(item, block, timeout)
 
 
-class _BatchingResponse(http.client.HTTPResponse):
-    """`read1` returns every whole chunk that has arrived, where the standard one returns a single chunk."""
-
-    def read1(self, n: int = -1) -> bytes:
-        first = super().read1(n)
-        if self.chunk_left != 0 or not first or not self.chunked:
-            return first
-        buffered = self._peek_without_waiting()
-        pieces, taken = [first], 0
-        limit = len(buffered) if n < 0 else min(len(buffered), n - len(first))
-        # Each step takes the CRLF after the last chunk, a size line and its data, so `chunk_left` stays 0.
-        while (size_end := buffered.find(b"\r\n", taken + 2)) > 0:
-            try:
-                end = size_end + 2 + int(buffered[taken + 2 : size_end], 16)
-            except ValueError:
-                break
-            if not size_end + 2 < end <= limit:
-                break
-            pieces.append(buffered[size_end + 2 : end])
-            taken = end
-        if not taken:
-            return first
-        self.fp.read(taken)
-        return b"".join(pieces)
-
-    def _peek_without_waiting(self) -> bytes:
-        # `peek` reads the socket only if the buffer is empty, which `tell` cannot show on a socket.
-        raw = self.fp.raw
-        raw.readinto = _nothing_yet  # type: ignore[method-assign]
-        try:
-            return self.fp.peek()
-        finally:
-            del raw.readinto
-
-
-def _nothing_yet(buffer: object) -> None:
-    return None
-
-
 class _Connection(HTTPConnection):
-    response_class = _BatchingResponse
+    response_class = BatchingResponse
     line: Line | None = None
 
     def request(self, *args: Any, **options: Any) -> None:

@@ -9,7 +9,8 @@ import os
 import ssl
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
+from http.client import HTTPException
 from time import monotonic
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,14 +24,14 @@ from urllib3.exceptions import HTTPError
 from agent_sync.cancellation.workers import after_fork
 from agent_sync.errors import ProviderError
 from agent_sync.transport.adapter import HangUpAdapter
+from agent_sync.transport.chunked import READ_BYTES, BatchingResponse
 from agent_sync.transport.line import Line
 
 MAX_RESPONSE_BYTES = 256 * 2**20
-NETWORK_ERRORS = (OSError, HTTPError)  # every error of requests is an OSError
+NETWORK_ERRORS = (OSError, HTTPError, HTTPException)  # every error of requests is an OSError
 
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
 _POOL_SIZE = 256
-_READ_BYTES = 65536
 _DRAIN_SECONDS = 0.05
 _NO_TIMEOUT = Timeout(connect=None, read=None)  # the line times the connect, and the watchdog the rest
 
@@ -56,8 +57,13 @@ class Client:
 
 def read_body(response: BaseHTTPResponse) -> Iterator[bytes]:
     """The decoded body, each piece as soon as it arrives."""
+    body = getattr(response, "_fp", None)
+    if isinstance(body, BatchingResponse) and body.chunked and "content-encoding" not in response.headers:
+        read = body.read1  # with nothing to decode, urllib3's layers would be a fifth of a delta's cost
+    else:
+        read = partial(response.read1, decode_content=True)
     size = 0
-    while piece := response.read1(_READ_BYTES, decode_content=True):
+    while piece := read(READ_BYTES):
         size += len(piece)
         if size > MAX_RESPONSE_BYTES:
             raise ProviderError(f"The response is larger than the limit of {MAX_RESPONSE_BYTES >> 20} MiB.")
@@ -70,7 +76,7 @@ def drain(response: BaseHTTPResponse) -> None:
     with suppress(*NETWORK_ERRORS):
         while (sock := getattr(response.connection, "sock", None)) and (left := until - monotonic()) > 0:
             sock.settimeout(left)
-            if not response.read1(_READ_BYTES, decode_content=True):
+            if not response.read1(READ_BYTES, decode_content=True):
                 return
 
 

@@ -55,6 +55,7 @@ def test_the_hooks_that_we_rely_on_are_where_we_expect():
     assert connection("127.0.0.1")._dns_host == "127.0.0.1" and connection.response_class is http.client.HTTPResponse
     assert "self.QueueCls(" in inspect.getsource(urllib3.connectionpool)
     assert "self.pool.put(" in inspect.getsource(pool._put_conn)
+    assert "self._fp = body" in inspect.getsource(urllib3.HTTPResponse.__init__)
     assert set(urllib3.PoolManager().pool_classes_by_scheme) == {"http", "https"}
     assert "get_connection_with_tls_context" in inspect.getsource(requests.adapters.HTTPAdapter.send)
 

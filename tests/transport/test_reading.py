@@ -170,7 +170,8 @@ import resource, sys
 from agent_sync import ProviderError, create_provider
 resource.setrlimit(resource.RLIMIT_DATA, (500 * 2**20, 500 * 2**20))
 try:
-    create_provider("openai-compatible", base_url=sys.argv[1]).complete(model="m", messages=[{"role": "user", "content": "Hi"}])
+    provider = create_provider("openai-compatible", base_url=sys.argv[1])
+    provider.complete(model="m", messages=[{"role": "user", "content": "Hi"}])
 except ProviderError as error:
     print(error)
 """,

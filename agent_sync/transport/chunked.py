@@ -1,0 +1,41 @@
+"""A faster reader of chunked bodies, in which a model server sends one small chunk for each delta."""
+
+from __future__ import annotations
+
+import http.client
+import io
+from typing import Any
+
+READ_BYTES = 65536
+
+
+class BatchingResponse(http.client.HTTPResponse):
+    """`read1` returns every whole chunk that has arrived, where the standard one returns a single chunk."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.fp = io.BufferedReader(self.fp.detach(), READ_BYTES)
+
+    def read1(self, n: int = -1) -> bytes:
+        # `chunk_left` is None at a size line, 0 before the CRLF that ends a chunk, and otherwise counts its data.
+        if self.chunk_left or not self.chunked or self.fp is None or not n:
+            return super().read1(n)
+        if self.chunk_left == 0:
+            self.fp.read(2)
+            self.chunk_left = None
+        buffered = self.fp.peek()
+        limit = len(buffered) if n < 0 else min(len(buffered), n)
+        pieces, taken = [], 0
+        while (start := buffered.find(b"\r\n", taken) + 2) > 1:
+            try:
+                end = start + int(buffered[taken:start], 16)
+            except ValueError:
+                break
+            if not start < end <= limit - 2:
+                break
+            pieces.append(buffered[start:end])
+            taken = end + 2
+        if not taken:  # the last chunk, a part of one, or one with an extension
+            return super().read1(n)
+        self.fp.read(taken)
+        return b"".join(pieces)
