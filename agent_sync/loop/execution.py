@@ -108,6 +108,7 @@ class Execution:
             self.pause = raised
         elif raised is not None:
             self._output = self._explain(raised, token)
+        del raised  # its traceback holds this frame, and the cycle would keep a child's whole run alive
 
     def collect(self) -> None:
         """On the loop's thread, once `steps` has ended: report failures and let plugins see the output."""

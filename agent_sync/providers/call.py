@@ -49,6 +49,7 @@ class ModelCall:
                 elif self._is_cancelled:
                     break
                 elif item is _END:
+                    token.raise_if_cancelled()  # a hang-up can end the worker before our listener has run
                     finished = True
                     return
                 else:

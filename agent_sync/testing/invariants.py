@@ -10,6 +10,7 @@ from agent_sync.events import AgentEnd, Event, MessageEnd, MessageStart, Message
 from agent_sync.history.mending import mend
 from agent_sync.history.stored import dump_messages, load_messages
 from agent_sync.result import RunResult
+from agent_sync.testing.strict import check_transcript
 
 
 class BrokenPromiseError(AssertionError):
@@ -23,7 +24,10 @@ def require(condition: object, promise: str) -> None:
 
 
 def check_run(events: Sequence[Event], result: RunResult[Any]) -> None:
-    """Raise `AssertionError` unless the events and the result of one run keep the promises."""
+    """Raise `AssertionError` unless the events and the result of one run keep the promises.
+
+    That includes a transcript that all five wire formats accept.
+    """
     _check_balance(events, result)
     _check_text(events)
     _check_transcript(events, result)
@@ -67,4 +71,5 @@ def _check_transcript(events: Sequence[Event], result: RunResult[Any]) -> None:
     require(len(set(calls)) == len(calls) and sorted(calls) == sorted(answers), "every call must have one result")
     places = [[message.role for message in messages] for messages in (result.messages, mend(result.messages))]
     require(places[0] == places[1], "results must come straight after their calls")
+    check_transcript(result.messages)
     require(load_messages(dump_messages(result.messages)) == result.messages, "the transcript must survive saving")

@@ -42,4 +42,4 @@ class ScriptedModel(Script[ModelRequest]):
         if reply.end in ("eof", "drop"):
             raise BrokenStreamError("The stream ended before the answer did.", provider=self.provider)
         yield UsageReport(Usage.trusted(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens))
-        yield Finish("length" if reply.end == "length" else "stop")
+        yield Finish(reply.end if reply.end in ("length", "refusal") else "stop")

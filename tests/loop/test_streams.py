@@ -290,3 +290,22 @@ def test_no_event_loop_is_needed_or_in_the_way():
         return Agent(ScriptedModel("Hello")).invoke("Hi").content
 
     assert asyncio.run(cell()) == "Hello"
+
+
+def test_a_model_that_ends_while_the_cancel_is_still_spreading_has_not_finished():
+    asked, ended = threading.Event(), threading.Event()
+
+    class Quick:
+        name = provider = api = "quick"
+
+        def stream(self, request, token):
+            token.on_cancellation_requested(lambda: ended.wait(PATIENCE))  # holds up the listeners before it
+            asked.set()
+            token.wait()
+            return []
+
+    token = CancellationToken()
+    in_thread(lambda: asked.wait() and token.cancel())
+    result = Agent(Quick()).invoke("Hi", cancellation_token=token)
+    ended.set()
+    assert result.status == "cancelled"

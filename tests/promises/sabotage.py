@@ -1,0 +1,53 @@
+"""Break each promise on purpose, in a copy of the project, and see a test fail: `python -m tests.promises.sabotage`."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+HANGING_UP, STREAMS = "tests/transport/test_hanging_up.py", "tests/loop/test_streams.py"
+RUNNING, TOOLS, SWEEP = "tests/loop/test_running.py", "tests/loop/test_tool_calls.py", "tests/promises/test_sweep.py"
+
+# What breaks, the file, the code, what replaces it, and the tests that should notice.
+SABOTAGE = [
+    ("1: the socket is not shut", "transport/line.py", "duplicate.shutdown(socket.SHUT_RDWR)", "pass", STREAMS),
+    ("1: a reused socket is not held", "transport/adapter.py", "elif self.line is not line:", "elif False:", HANGING_UP),
+    ("1: a backoff ignores the token", "transport/retry.py", "token.raise_if_cancelled()", "pass", "tests/transport"),
+    ("2: a turn is left open", "loop/ending.py", "    run.close_turn()\n", "", RUNNING),
+    ("2: a callback's error is lost", "loop/run.py", "                        self.fail(error)", " " * 24 + "pass", RUNNING),
+    ("3: calls go unanswered", "loop/ending.py", "run.batch.wind_down()", "pass", TOOLS),
+    ("3: cut text is lost", "loop/ending.py", "if not cut.is_blank and", "if False and", RUNNING),
+    ("3: a tool runs after a cancel", "loop/tool_batch.py", 'run.check("tools")', "pass", SWEEP),
+    ("4: tools move to workers", "loop/tool_batch.py", "if tool.parallel:", "if True:", TOOLS),
+    ("4: the collector runs user code", "loop/inline_stream.py", "consumer is threading.current_thread():", "consumer:", STREAMS),
+    ("5: a listener is left", "loop/ending.py", "run.stop_watching()", "pass", SWEEP),
+    ("5: a timer is left", "providers/exchange.py", "watchdog.stop()", "pass", SWEEP),
+    ("5: workers hold the exit", "cancellation/workers.py", "daemon=True", "daemon=False", TOOLS),
+]  # fmt: skip
+
+
+def first_failure(file, code, replacement, tests):
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("agent_sync", "tests"):
+            shutil.copytree(
+                ROOT / name, Path(folder, name), ignore=shutil.ignore_patterns("node_modules", "__pycache__")
+            )
+        shutil.copy(ROOT / "pyproject.toml", folder)
+        victim = Path(folder, "agent_sync", file)
+        assert code in victim.read_text(), f"{file} no longer holds {code!r}"
+        victim.write_text(victim.read_text().replace(code, replacement))
+        command = [sys.executable, "-m", "pytest", "-xq", "--timeout=25", "--tb=no", tests]
+        printed = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
+    found = re.search(r"^(?:FAILED|ERROR) \S+?::(\w+)", printed, re.MULTILINE)
+    return found and found[1]
+
+
+if __name__ == "__main__":
+    failures = []
+    for promise, *change in SABOTAGE:
+        failures.append(first_failure(*change))
+        print(f"Promise {promise}: {failures[-1] or 'NOT NOTICED'}", flush=True)
+    sys.exit(not all(failures))

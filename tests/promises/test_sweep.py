@@ -1,0 +1,159 @@
+"""A rich run, stopped in every way at every step."""
+
+import json
+import threading
+
+import pytest
+
+from agent_sync import (
+    Agent,
+    CancellationToken,
+    Compaction,
+    Conversation,
+    Limits,
+    MemoryStore,
+    Retry,
+    ToolContext,
+    tool,
+)
+from agent_sync.cancellation import clock, workers
+from agent_sync.testing import ScriptedModel, call, check_run, refuse, say, sweep
+from agent_sync.testing.sweeping import ENTRIES, FAULTS, trials
+from tests.support import PATIENCE, eventually, hooks, once_served, open_descriptors, texts
+
+OLD = [{"role": ("user", "assistant")[n % 2], "content": f"Turn {n}. " + "word " * 300} for n in range(8)]
+REQUESTS = 6  # a summary, a refusal, the tool turn, the child's two turns, and the answer after the approval
+
+
+class Scenario:
+    """Compaction, a retry, reasoning, parallel tools, a sub-agent and an approval, all saved to a store."""
+
+    def __init__(self, server, provider="openai-compatible"):
+        self.server, self.spoil = server, {}
+        server.script(self.reply)
+        model = server.model(provider, retry=Retry(base_delay=0))
+
+        @tool(parallel=True)
+        def look(place: str, ctx: ToolContext) -> str:
+            ctx.progress(place)
+            self.ran.append(place)
+            return f"Saw {place}"
+
+        @tool(needs_approval=True)
+        def pay() -> str:
+            self.ran.append("pay")
+            return "Paid"
+
+        child = Agent(model, name="scout", instructions="You scout.", tools=[look])
+        self.agent = Agent(
+            model, tools=[look, pay, child.as_tool(description="Scouts.")], plugins=[Compaction(2000)], limits=Limits(cancel_grace=PATIENCE)
+        )
+
+    def reply(self, request):
+        body = json.dumps(request.body)
+        if "You summarise" in body:
+            reply = say("The ", "gist.")
+        elif "You scout" in body:
+            reply = say("All ", "clear.") if "Saw hill" in body else call("look", place="hill")
+        elif "Paid" in body:
+            reply = say("It is ", "done.", reasoning=["Fine."])
+        elif self.refusals:
+            self.refusals = 0
+            reply = refuse(503)
+        else:
+            calls = [("look", {"place": "north"}), ("look", {"place": "south"}), ("pay", {}), ("scout", {"task": "Go"})]
+            reply = say("On ", "it.", calls=calls, reasoning=["Plan."])
+        end = self.spoil.get(len(self.server.requests))
+        return say("Cut ", end=end) if end else reply
+
+    def begin(self, token):
+        self.ran, self.refusals, self.store, self.tag = [], 1, MemoryStore(), f"Job {id(token)}"
+        self.chat = Conversation(self.agent, messages=OLD, store=self.store, id="chat")
+        return self.chat.new_run(self.tag, cancellation_token=token)
+
+    def resume(self, token):
+        self.begin(token)
+        self.chat = Conversation(self.agent, store=self.store, id="chat")
+        (pending,) = self.chat.prompt(self.tag).pending
+        return self.chat.resumed_run({pending.id: True}, cancellation_token=token)
+
+    def check(self, result):
+        assert len(set(self.ran)) == len(self.ran)
+        assert Conversation(self.agent, store=self.store, id="chat").messages == result.messages
+        assert not self.chat.is_running and not any(request.refusal for request in self.server.requests)
+
+
+@pytest.fixture
+def baseline(server):
+    """After the test, no timer is set, no worker is busy, and every descriptor is closed."""
+
+    def busy_workers():
+        return sum(thread.name == "agent_sync worker" for thread in threading.enumerate()) - len(workers._idle)
+
+    descriptors, timers, busy = open_descriptors(), len(clock._clock._timers), busy_workers()
+    yield
+    server.drop_connections()
+    assert eventually(lambda: len(clock._clock._timers) <= timers and busy_workers() <= busy + 1)  # one keeps time
+    assert eventually(lambda: open_descriptors() <= descriptors + 4)  # pooled, to be closed at their next use
+
+
+@pytest.mark.parametrize("half", ["begin", "resume"])
+@pytest.mark.parametrize("fault", [*FAULTS, "drop"])
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_every_fault_at_every_step(server, baseline, entry, fault, half):
+    scenario, tokens, statuses = Scenario(server), [], set()
+
+    def make_run(token):
+        tokens.append(token)
+        return getattr(scenario, half)(token)
+
+    for trial in trials(make_run, [server.drop_connections if fault == "drop" else fault], [entry]):
+        scenario.check(trial.result)
+        statuses.add(trial.result.status)
+    assert not any(token._listeners for token in tokens) and len(tokens) > (30 if half == "begin" else 10)
+    expected = {"exception": {"error"}, "drop": set()}.get(fault, {"cancelled"})
+    assert expected | {"paused" if half == "begin" else "completed"} <= statuses
+
+
+@pytest.mark.parametrize("end", ["stall", "drop", "eof"])
+@pytest.mark.parametrize("number", range(1, REQUESTS + 1))
+@pytest.mark.parametrize("provider", ["openai-compatible", "openai", "anthropic", "bedrock", "gemini"])
+def test_each_request_is_hung_up_or_broken_in_its_turn(server, baseline, provider, number, end):
+    scenario, token = Scenario(server, provider), CancellationToken()
+    scenario.spoil[number] = end
+    if end == "stall":
+        once_served(server, token.cancel, number)
+    scenario.begin(token)
+    chat = scenario.chat = Conversation(scenario.agent, store=scenario.store, id="chat")
+    run = chat.stream(scenario.tag, cancellation_token=token)
+    check_run(list(run), run.result())
+    if run.result().pending:
+        run = chat.resume_stream({run.result().pending[0].id: True}, cancellation_token=token)
+        check_run(list(run), run.result())
+    scenario.check(run.result())
+    assert len(server.requests) >= number
+    if end == "stall":
+        assert run.result().status == "cancelled" and len(server.requests) == number
+        assert server.requests[-1].hung_up.wait(PATIENCE)
+
+
+def ping() -> str:
+    return "pong"
+
+
+def test_users_can_sweep_their_own_agents():
+    found = sweep(lambda: Agent(ScriptedModel(call("ping"), say("Po", "ng")), tools=[ping]), "Go")
+    assert {"Po", "Pong", "pong"} <= {text for trial in found for text in texts(trial.result.messages)}
+
+
+@pytest.mark.parametrize(
+    ("plugin", "complaint"),
+    [
+        (hooks(prepare_next_turn=lambda run: run.messages.pop()), "one result"),
+        (hooks(before_tool_call=lambda run, call: run.commit(run.messages[0])), "straight after"),
+        (hooks(session_start=lambda run: run.emit(type("E", (), {"type": "turn_start"})())), "turn_start|its end"),
+    ],
+)
+def test_a_sweep_finds_a_plugin_that_breaks_a_promise(plugin, complaint):
+    with pytest.raises(AssertionError, match=complaint):
+        sweep(lambda: Agent(ScriptedModel(call("ping"), "Pong"), tools=[ping], plugins=[plugin]), "Go")
