@@ -31,6 +31,7 @@ PRAGMA user_version = {SCHEMA_VERSION};
 COMMIT;
 """
 _IDENTIFY = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+_NOT_SQLITE = "it is foreign, or its header is damaged; give the store its own file"
 
 
 class SQLiteStore(Store):
@@ -48,16 +49,18 @@ class SQLiteStore(Store):
         self.path = os.path.abspath(path)
         if not os.path.isdir(os.path.dirname(self.path)):
             raise FileNotFoundError(f"The folder of {self.path} does not exist; create it first.")
+        if os.path.isdir(self.path):
+            raise IsADirectoryError(f"{self.path} is a folder; name a file in it.")
         self._timeout = timeout
         with _registry_lock:
             _stores.add(self)
         self._transact(lambda db: None)
 
     def head(self, id: str) -> str | None:
-        return next(iter(self._column("SELECT head FROM conversations WHERE id = ?", id)), None)
+        return next(iter(self._column("SELECT CAST(head AS TEXT) FROM conversations WHERE id = ?", id)), None)
 
     def rows(self, id: str) -> list[str]:
-        return self._column("SELECT data FROM messages WHERE conversation_id = ? ORDER BY position", id)
+        return self._column("SELECT CAST(data AS TEXT) FROM messages WHERE conversation_id = ? ORDER BY position", id)
 
     def write(self, id: str, old_head: str | None, new_head: str, keep: int, rows: Sequence[str]) -> bool:
         def swap(db: sqlite3.Connection) -> bool:
@@ -107,26 +110,27 @@ class SQLiteStore(Store):
                 with db:
                     return work(db)
             except sqlite3.DatabaseError as error:
-                if type(error) is not sqlite3.DatabaseError:  # its subclasses are not about the file's content
-                    raise
-                found = "foreign (not SQLite) or has a damaged header" if "not a database" in str(error) else "damaged"
-                raise StoredDataError(f"Cannot open {self.path}: it is {found}; restore it or use another.") from error
+                if "not a database" in str(error):
+                    raise self._refusal(_NOT_SQLITE) from error
+                if type(error) is sqlite3.DatabaseError or str(error).startswith(("no such", "Could not decode")):
+                    raise self._refusal("it is damaged; restore it from a backup") from error
+                raise
+
+    def _refusal(self, why: str) -> StoredDataError:
+        return StoredDataError(f"Cannot open {self.path}: {why}.")
 
     def _connect(self) -> sqlite3.Connection:
         db = sqlite3.connect(self.path, self._timeout, isolation_level="IMMEDIATE", check_same_thread=False)
         try:
             application_id, version, tables = db.execute(_IDENTIFY).fetchone()
             if (application_id, version, tables) == (0, 0, 0):
+                if os.path.getsize(self.path) == 1:  # which SQLite takes for empty, and would overwrite
+                    raise self._refusal(_NOT_SQLITE)
                 db.executescript(_CREATE)
             elif application_id != APPLICATION_ID:
-                raise StoredDataError(
-                    f"Cannot open {self.path}: it is a foreign database; give the store its own file."
-                )
+                raise self._refusal("it is a foreign database; give the store its own file")
             elif version > SCHEMA_VERSION:
-                raise StoredDataError(
-                    f"Cannot open {self.path}: format version {version} is newer than {SCHEMA_VERSION};"
-                    " upgrade agent-sync-sdk."
-                )
+                raise self._refusal(f"format version {version} is newer than {SCHEMA_VERSION}; upgrade agent-sync-sdk")
             _use_write_ahead_log(db, until=time.monotonic() + self._timeout)
             db.execute("PRAGMA synchronous = FULL")
         except BaseException:

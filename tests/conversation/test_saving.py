@@ -1,0 +1,162 @@
+import itertools
+import sys
+
+import pytest
+
+from agent_sync import Agent, Conversation, ConversationConflictError, RunError
+from agent_sync.testing import ScriptedModel, call, say
+from agent_sync.testing.invariants import check_run
+from tests.conversation.support import FaultyStore, texts
+
+
+def test_a_stale_copy_is_refused_before_any_request_until_it_reloads(server, open_chat):
+    server.script("One", "Two")
+    first, second = open_chat(), open_chat()
+    first.prompt("1")
+    for attempt in (second.prompt, second.stream, second.start):
+        with pytest.raises(ConversationConflictError, match="reload"):
+            attempt("2")
+    second.reload()
+    second.prompt("2")
+    assert texts(open_chat().messages) == ["1", "One", "2", "Two"] and len(server.requests) == 2
+
+
+def test_a_run_that_is_overtaken_fails_and_runs_no_tool(server, open_chat):
+    def overtake(request):
+        Conversation(Agent(ScriptedModel("Two")), store=store, id="c").prompt("2")
+        return call("pay")
+
+    def pay() -> str:
+        raise SystemExit("It ran.")
+
+    server.script(overtake)
+    store = FaultyStore()
+    chat = open_chat(store, tools=[pay])
+    with pytest.raises(RunError) as caught:
+        chat.prompt("1")
+    assert isinstance(caught.value.__cause__, ConversationConflictError)
+    assert texts(open_chat(store).messages) == ["1", "2", "Two"] and texts(chat.messages) == ["1"]
+
+
+def test_a_deleted_conversation_is_not_revived_or_confused_with_its_successor(server, open_chat, store):
+    server.script(lambda request: "Reply")
+    chat = open_chat()
+    chat.prompt("Same")
+    store.delete("c")
+    with pytest.raises(ConversationConflictError):
+        chat.prompt("Late")
+    assert store.ids() == []
+    open_chat().prompt("Same")
+    with pytest.raises(ConversationConflictError):
+        chat.prompt("Late")
+
+
+@pytest.mark.parametrize("lands", [False, True])
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
+def test_a_store_that_raises_once_ends_the_run_and_loses_nothing(server, open_chat, number, error, lands):
+    def look() -> str:
+        ran.append(1)
+        return "seen"
+
+    server.script(call("look"), "Done")
+    store, ran, events = FaultyStore([number], error(), lands), [], []
+    chat = open_chat(store, tools=[look])
+    with pytest.raises((RunError, KeyboardInterrupt)) as caught:
+        chat.prompt("Go", on_event=events.append)
+    assert store.error in (caught.value, caught.value.__cause__)
+    check_run(events, events[-1].result)
+    assert open_chat(store).messages == chat.messages == events[-1].result.messages
+    assert len(ran) == (number > 2)  # a tool starts only once its call is stored
+
+
+def test_what_a_broken_store_missed_goes_with_its_next_write(server, open_chat):
+    server.script("One", "Two")
+    store = FaultyStore(failing=range(2, 100))
+    chat = open_chat(store)
+    assert chat.start("1").result().error is store.error and texts(open_chat(store).messages) == ["1"]
+    store.failing = ()
+    chat.prompt("2")
+    assert texts(open_chat(store).messages) == ["1", "One", "2", "Two"]
+
+
+@pytest.mark.parametrize("fault", ["failure", "conflict"])
+def test_a_cut_text_that_cannot_be_saved_makes_the_run_an_error(server, open_chat, fault):
+    server.script(say("Hel", end="stall"))
+    store, events = FaultyStore(), []
+    run = open_chat(store).stream("Hi", on_event=events.append)
+    with pytest.raises(RunError) as caught:
+        for _ in run.iter_text():
+            if fault == "failure":
+                store.failing = range(100)
+            else:
+                store.delete("c")
+            run.cancel()
+    assert isinstance(caught.value.__cause__, OSError if fault == "failure" else ConversationConflictError)
+    check_run(events, run.result())
+
+
+def test_a_turn_writes_only_its_own_messages_and_reads_none():
+    history = [{"role": role, "content": "old"} for role in ("user", "assistant") * 2500]
+    store = FaultyStore()
+    chat = Conversation(Agent(ScriptedModel("Hello")), messages=history, store=store)
+    store.rows = None
+    chat.prompt("Hi")
+    assert [len(rows) for rows in store.writes] == [5000, 1, 1]
+
+
+def test_opening_messages_begin_a_conversation_and_never_replace_one(store):
+    agent, opening = Agent(ScriptedModel("Hello")), [{"role": "system", "content": "Be brief."}]
+    chat = Conversation(agent, messages=opening, store=store)
+    chat.prompt("Hi")
+    assert Conversation(agent, messages=opening, store=store, id=chat.id).messages == chat.messages
+    with pytest.raises(ValueError, match="other messages"):
+        Conversation(agent, messages=[{"role": "user", "content": "Other"}], store=store, id=chat.id)
+
+
+def test_a_history_that_the_openai_package_left_is_imported(server, open_chat, store):
+    chat_types = pytest.importorskip("openai.types.chat")
+    calls = [{"id": id, "type": "function", "function": {"name": "look", "arguments": "{}"}} for id in "ab"]
+    history = [
+        {"role": "user", "content": [{"type": "text", "text": "Look"}], "name": "ann", "sent_at": 1},
+        chat_types.ChatCompletionMessage(role="assistant", content=None, tool_calls=calls).model_dump(),
+        {"role": "tool", "tool_call_id": "a", "content": "seen"},
+    ]
+    Conversation(Agent(server.model()), messages=history, store=store, id="c")
+    server.script("Done")
+    open_chat().retry()
+    look, _, seen, unknown, done = texts(open_chat().messages)
+    assert (look, seen, done) == ("Look", "seen", "Done") and unknown.startswith("Outcome unknown")
+
+
+def test_ctrl_c_at_any_call_leaves_the_conversation_idle_whole_and_in_step_with_its_store():
+    """Python delivers a signal as a function begins or a call returns; this tries each such place in our modules."""
+
+    def interrupt_at(place):
+        places = itertools.count()
+
+        def profile(frame, event, argument):
+            is_ours = any(f"agent_sync/{name}/" in frame.f_code.co_filename for name in ("conversation", "stores"))
+            if is_ours and event in ("call", "c_return") and next(places) == place:
+                raise KeyboardInterrupt
+
+        return profile
+
+    def look() -> str:
+        return "seen"
+
+    for place in itertools.count():
+        store = FaultyStore()
+        model = ScriptedModel(lambda request: call("look") if request.messages[-1].text == "Go" else "Done")
+        chat = Conversation(Agent(model, tools=[look]), store=store)
+        sys.setprofile(interrupt_at(place))
+        try:
+            chat.prompt("Go")
+            break
+        except KeyboardInterrupt:
+            assert not chat.is_running and chat.wait_for_idle(1), place
+        finally:
+            sys.setprofile(None)
+        result = chat.prompt("Again")
+        assert Conversation(chat.agent, store=store, id=chat.id).messages == chat.messages == result.messages, place
+    assert place > 50

@@ -1,0 +1,123 @@
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from agent_sync import Agent, Conversation, SQLiteStore, StoredDataError, tool
+from agent_sync.testing import ScriptedModel
+
+
+@tool(needs_approval=True)
+def refund(amount: int) -> str:
+    return f"refunded {amount}"
+
+
+def open_chat(path):
+    return Conversation(Agent(ScriptedModel("Done"), tools=[refund]), store=SQLiteStore(path), id="c")
+
+
+def execute(path, script):
+    with closing(sqlite3.connect(path)) as db:
+        db.executescript(script)
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = tmp_path / "chats.db"
+    execute(path, "PRAGMA journal_mode = WAL;" + Path(__file__).with_name("version_1.sql").read_text())
+    return path
+
+
+def assert_refused(path, words):
+    before = path.read_bytes()
+    with pytest.raises(StoredDataError, match=words):
+        open_chat(path).resume({"call_1": True})
+    assert path.read_bytes() == before
+
+
+def test_the_first_format_still_opens_and_resumes(path):
+    open_chat(path).resume({"call_1": True})
+    assert [message.text for message in open_chat(path).messages] == ["Refund my café", "", "refunded 5", "Done"]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("PRAGMA user_version = 2", "version 2 is newer"),
+        ("PRAGMA application_id = 0; PRAGMA journal_mode = DELETE", "foreign"),
+        ("DROP TABLE messages", "damaged"),
+        ("""UPDATE conversations SET head = replace(head, '"version":1,"rev', '"version":7,"rev')""", "7 is newer"),
+        ("""UPDATE conversations SET head = replace(head, '"version":1,"pau', '"version":7,"pau')""", "7 is newer"),
+        ("UPDATE conversations SET head = '{}'", "foreign"),
+        ("UPDATE conversations SET head = substr(head, 1, 50)", "damaged"),
+        ("UPDATE conversations SET head = replace(head, 'call_1', 'call_2')", "damaged"),
+        ("DELETE FROM messages WHERE position = 1", "damaged"),
+        ("UPDATE messages SET data = substr(data, 1, 20) WHERE position = 0", "damaged"),
+        ("""UPDATE messages SET data = '{"role":"wizard"}' WHERE position = 0""", "damaged"),
+        ("UPDATE messages SET data = x'80049500' WHERE position = 0", "damaged"),
+        ("UPDATE messages SET data = CAST(x'ff' AS TEXT) WHERE position = 0", "damaged"),
+    ],
+)
+def test_newer_foreign_or_damaged_content_is_refused_and_left_untouched(path, change, words):
+    execute(path, change)
+    assert_refused(path, words)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda data: b"Dear diary,\n" * 100, "foreign"),
+        (lambda data: b"\n", "foreign"),
+        (lambda data: data[:5000], "damaged"),
+        (lambda data: data[:4096] + b"\xff" * (len(data) - 4096), "damaged"),
+    ],
+)
+def test_a_foreign_or_damaged_file_is_refused_and_left_untouched(path, spoil, words):
+    path.write_bytes(spoil(path.read_bytes()))
+    assert_refused(path, words)
+
+
+def test_a_bad_path_says_what_to_do(tmp_path):
+    with pytest.raises(ValueError, match="MemoryStore"):
+        SQLiteStore(":memory:")
+    with pytest.raises(FileNotFoundError, match="create it"):
+        SQLiteStore(tmp_path / "missing" / "chats.db")
+    with pytest.raises(IsADirectoryError, match="a file"):
+        SQLiteStore(tmp_path)
+
+
+def test_a_write_that_fails_half_way_changes_nothing(tmp_path):
+    store = SQLiteStore(tmp_path / "chats.db")
+    store.write("c", None, "one", 0, ["a"])
+    with pytest.raises(sqlite3.IntegrityError):
+        store.write("c", "one", "two", 0, ["b", None])
+    assert (store.head("c"), store.rows("c")) == ("one", ["a"])
+
+
+def test_another_writers_lock_times_out_as_itself_and_never_blocks_a_reader(path):
+    store = SQLiteStore(path, timeout=0.01)
+    with closing(sqlite3.connect(path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert SQLiteStore(path).ids() == ["c"]
+        with pytest.raises(sqlite3.OperationalError, match="locked"):
+            store.delete("c")
+    store.delete("c")
+    assert store.ids() == []
+
+
+def test_a_store_made_before_a_fork_serves_both_sides_and_outlives_a_close(tmp_path, forking):
+    def write_many(name):
+        for number in range(20):
+            assert store.write(f"{name}{number}", None, "one", 0, [name])
+            if number == 10:
+                store.close()
+
+    store = SQLiteStore(tmp_path / "chats.db")
+    children = [forking.Process(target=write_many, args=[name]) for name in "abc"]
+    for child in children:
+        child.start()
+    write_many("parent")
+    for child in children:
+        child.join()
+    assert [child.exitcode for child in children] == [0] * 3 and len(store.ids()) == 80
