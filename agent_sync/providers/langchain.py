@@ -9,6 +9,7 @@ from typing import Any
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.chunks import Chunk, Finish, ReasoningDelta, TextDelta, ToolCallDelta
 from agent_sync.errors import missing_extra
+from agent_sync.jsontext import encode_json
 from agent_sync.messages import EMPTY_USAGE, Media, Message, StopReason, split_parts
 from agent_sync.providers.faults import http_error, redact
 from agent_sync.providers.formats.reading import as_arguments, usage_report
@@ -44,23 +45,24 @@ class _LangChainModel:
     api = "langchain"
 
     def __init__(self, chat_model: Any) -> None:
-        self._chat = chat_model
+        # Left to itself, ChatOpenAI asks for usage only at OpenAI's own address.
+        is_undecided = vars(chat_model).get("stream_usage", False) is None
+        self._chat = chat_model.model_copy(update={"stream_usage": True}) if is_undecided else chat_model
         names = (getattr(chat_model, attribute, None) for attribute in ("model_name", "model", "model_id"))
         self.name = next((name for name in names if name and isinstance(name, str)), type(chat_model).__name__)
 
     def stream(self, request: ModelRequest, token: CancellationToken) -> Iterator[Chunk]:
         answer = _Answer()
-        # ChatOpenAI asks for usage by itself only at OpenAI's own address.
-        options = {"stream_usage": True} if getattr(self._chat, "stream_usage", False) is None else {}
         try:
-            with closing(self._with_tools(request).stream(_encode_messages(request), **options)) as messages:
+            with closing(self._with_tools(request).stream(_encode_messages(request))) as messages:
                 for message in messages:
                     token.raise_if_cancelled()  # a chunk with no output in it is a chance to hang up too
                     yield from answer.read(message)
         except Exception as error:
             if not isinstance(status := getattr(error, "status_code", None), int):
                 raise
-            fault = http_error(status, {}, str(error))
+            body = getattr(error, "body", None)
+            fault = http_error(status, {}, encode_json(body).decode() if isinstance(body, dict) else str(error))
         else:
             yield Finish(answer.stop_reason)
             return

@@ -14,6 +14,8 @@ from agent_sync.providers.vendors.compatible import SERVERS
 _VENDORS = {name: name for name in ("openai", "azure", "anthropic", "bedrock", "gemini", "vertex")}
 _MODULES = _VENDORS | {"openai-chat": "openai"} | dict.fromkeys(SERVERS, "compatible")
 
+PROVIDER_NAMES = tuple(sorted(_MODULES))
+
 
 def create_provider(name: str, *, base_url: str | None = None, api_key: ApiKey = None, **options: Any) -> Provider:
     """A provider by name. `api_key` may be a function, called for each attempt.
@@ -22,7 +24,7 @@ def create_provider(name: str, *, base_url: str | None = None, api_key: ApiKey =
     take `api_version`, `credentials`, `region`, `profile`, `project` or `location`.
     """
     if name not in _MODULES:
-        raise ValueError(f"There is no provider {name!r}; use one of {', '.join(sorted(_MODULES))}.")
+        raise ValueError(f"There is no provider {name!r}; use one of {', '.join(PROVIDER_NAMES)}.")
     create = import_module(f"agent_sync.providers.vendors.{_MODULES[name]}").create
     known = [*(create.__kwdefaults__ or ()), *(Provider.__init__.__kwdefaults__ or ())]
     if unknown := [option for option in options if option not in known]:

@@ -27,6 +27,7 @@ from agent_sync.providers.formats.transcript import (
     BRIDGE,
     GO_ON,
     OPENING,
+    lacks_question,
     portable_id,
     portable_name,
     system_text,
@@ -132,7 +133,7 @@ class ChatCompletions(WireFormat):
                 item["content"] = _join_content(encoded.pop()["content"], item["content"])
             encoded.append(item)
             previous = role
-        if previous in ("", "assistant"):
+        if lacks_question(request):
             encoded.append({"role": "user", "content": GO_ON.text})
         if alternate and encoded[0]["role"] == "assistant":
             encoded.insert(0, {"role": "user", "content": OPENING.text})

@@ -19,7 +19,7 @@ from agent_sync.messages import (
 from agent_sync.providers.faults import stream_error
 from agent_sync.providers.formats import schemas
 from agent_sync.providers.formats.reading import as_arguments, as_text, checked, ended_early, json_events, usage_report
-from agent_sync.providers.formats.transcript import GO_ON, portable_id, portable_name
+from agent_sync.providers.formats.transcript import GO_ON, lacks_question, portable_id, portable_name
 from agent_sync.providers.model import ModelRequest
 from agent_sync.providers.replay import Layout, pieces
 from agent_sync.providers.wire import Json, ModelSettings, WireFormat, present
@@ -103,7 +103,7 @@ def _encode_input(request: ModelRequest) -> list[Json]:
             items.append({"type": "function_call_output", "call_id": call_id, "output": _encode_content(message)})
         else:
             items.append(_message(message.role, message.text))
-    if not request.messages or request.messages[-1].role == "assistant":
+    if lacks_question(request):
         items.append(_message("user", GO_ON.text))
     return items
 

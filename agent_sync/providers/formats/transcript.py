@@ -26,6 +26,11 @@ def system_text(request: ModelRequest) -> str:
     return "\n\n".join(text for text in texts if text.strip())
 
 
+def lacks_question(request: ModelRequest) -> bool:
+    """Whether `GO_ON` must follow, since newer models refuse to continue a turn of their own."""
+    return next((m.role for m in reversed(request.messages) if m.role != "system"), "assistant") == "assistant"
+
+
 def turns(
     messages: Iterable[Message],
     blocks_of: Callable[[Any], list[Json]],

@@ -20,6 +20,8 @@ from agent_sync.testing.formats.common import (
 )
 from agent_sync.testing.script import Reply
 
+_HEAD = {"id": "scripted", "created": 0, "model": "scripted"}
+
 
 def frames(reply: Reply, number: int) -> Frames:
     """A streamed answer."""
@@ -34,7 +36,7 @@ def whole(reply: Reply, number: int) -> Json:
     if reply.reasoning:
         message["reasoning_content"] = "".join(reply.reasoning)
     choice = {"index": 0, "message": message, "finish_reason": _finish_reason(reply)}
-    return {"id": "scripted", "object": "chat.completion", "choices": [choice], "usage": _usage(reply)}
+    return {**_HEAD, "object": "chat.completion", "choices": [choice], "usage": _usage(reply)}
 
 
 def check(body: Json) -> None:
@@ -89,4 +91,4 @@ def _usage(reply: Reply) -> dict[str, int]:
 
 
 def _frame(**fields: Any) -> bytes:
-    return event({"id": "scripted", "object": "chat.completion.chunk", "created": 0, "model": "scripted", **fields})
+    return event({**_HEAD, "object": "chat.completion.chunk", **fields})
