@@ -78,7 +78,8 @@ def test_a_dropped_stream_stops_reading(empty, desk):
     assert eventually(lambda: empty.redis.info("clients")["blocked_clients"] == 1)
     del run
     gc.collect()
-    assert eventually(lambda: any(int(client["idle"]) > 1 for client in empty.redis.client_list()))
+    # A reader would ask again within a second.
+    assert eventually(lambda: all(int(c["idle"]) > 1 for c in empty.redis.client_list() if c["cmd"] != "client|list"))
 
 
 def test_more_streams_than_a_default_pool_holds(empty, desk):
