@@ -143,7 +143,7 @@ class Compaction(Plugin):
             return
         old: list[Message] = [message for message in view.head + view.tail[:cut] if message.role != "system"]
         words = min(max(min(size, self.at_tokens) // 16, 100), 1500)
-        summariser = Summariser(run, self.model or run.model, words)
+        summariser = Summariser(run, self.model or run.model, words, is_last_resort=state.has_overflowed)
         state.is_summarising = True
         try:
             old = shape_context(run, old)  # what other plugins hide from the model, they hide from this call too

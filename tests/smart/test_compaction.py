@@ -154,6 +154,12 @@ def test_an_overflow_that_a_summary_cannot_cure_fails_the_run(history, replies):
     assert isinstance(caught.value.__cause__, ContextOverflowError) and len(agent.model.requests) == len(replies)
 
 
+def test_after_an_overflow_a_summary_that_ran_too_long_is_used_and_marked():
+    agent = smart(OVERFLOW, say("Gist", end="length"), "Answer.", at=100_000)
+    assert agent.invoke("Next", history=LONG).content == "Answer."
+    assert "Gist\n(The summary was cut short" in text_of(agent.model.requests[-1])
+
+
 def test_a_history_many_times_the_window_is_summarised_in_pieces_with_none_left_out():
     def reply(request):
         if estimate_request(request) > 5000:

@@ -217,6 +217,14 @@ def test_a_bad_url_or_key_is_an_error_that_shows_no_key(port):
         McpServer.http("localhost:8000")
 
 
+@posix
+def test_a_variable_that_could_not_reach_the_child_is_refused():
+    with pytest.raises(TypeError, match="PORT in env must be text"):
+        McpServer.stdio(sys.executable, env={"PORT": 80})
+    with pytest.raises(ValueError, match="would drop 'my-key'"):
+        McpServer.stdio(sys.executable, env={"my-key": "x"})
+
+
 def test_an_unknown_tool_is_refused(stdio):
     with pytest.raises(ValueError, match="has no tool 'subtract'; use add"):
         stdio.tools(["subtract"])

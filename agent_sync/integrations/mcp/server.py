@@ -63,8 +63,11 @@ class McpServer:
         """Start a server as a child process. It gets `env`, and of ours only PATH, HOME and the like: no keys."""
         if not all(isinstance(part, (str, os.PathLike)) for part in (command, *args)):
             raise TypeError("Pass the command and each argument as text, as in McpServer.stdio('python', 'server.py').")
-        if not all(isinstance(value, str) for value in (env or {}).values()):
-            raise TypeError("Every value in env must be text.")
+        for name, value in (env or {}).items():
+            if not isinstance(value, str):
+                raise TypeError(f"The value of {name} in env must be text, not {type(value).__name__}.")
+            if os.name == "posix" and not (name.isascii() and name.isidentifier()):
+                raise ValueError(f"The shell that starts the server would drop {name!r}; use letters, digits and _.")
         if cwd is not None and not os.path.isdir(cwd):
             raise McpError(f"The MCP server cannot start in {cwd}, which is not a folder.")
         command, cwd = os.fspath(command), None if cwd is None else os.path.abspath(cwd)
