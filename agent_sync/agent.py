@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, overload
 
+from agent_sync.checks import listed
 from agent_sync.decisions import Decision
 from agent_sync.history.reading import MessageLike, Prompt
 from agent_sync.loop.background_stream import start
@@ -82,7 +83,7 @@ class Agent(Generic[OutputT]):
         propagate: Iterable[type[BaseException]] = (),
     ) -> None:
         # Guardrails come last, so that they check what is really committed.
-        plugins = [*_listed("plugins", plugins), *_typed_output(output_type), *_guardrails(guardrails)]
+        plugins = [*listed("plugins", plugins), *_typed_output(output_type), *_guardrails(guardrails)]
         config = LoopConfig(
             model,
             name=name,
@@ -173,12 +174,6 @@ class Agent(Generic[OutputT]):
         return f"<Agent {self.name!r} on {self.model.provider}:{self.model.name}>"
 
 
-def _listed(name: str, items: Iterable[Plugin]) -> list[Plugin]:
-    if not isinstance(items, Iterable):
-        raise TypeError(f"{name} must be a list, not {type(items).__name__}.")
-    return list(items)
-
-
 def _typed_output(output_type: Any) -> list[Plugin]:
     if output_type is None or output_type is str:
         return []
@@ -188,7 +183,7 @@ def _typed_output(output_type: Any) -> list[Plugin]:
 
 
 def _guardrails(guardrails: Iterable[Guardrail]) -> list[Plugin]:
-    listed = _listed("guardrails", guardrails)
-    if not all(isinstance(guardrail, Plugin) for guardrail in listed):
+    plugins: list[Plugin] = [*listed("guardrails", guardrails)]
+    if not all(isinstance(guardrail, Plugin) for guardrail in plugins):
         raise TypeError("guardrails must be wrapped, as input_guardrail(check) or output_guardrail(check).")
-    return listed
+    return plugins

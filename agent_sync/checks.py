@@ -1,6 +1,12 @@
-"""Checks on the numbers that users pass, so that a bad one fails where it is written."""
+"""Checks on what users pass, so that a bad value fails where it is written."""
 
 from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def check_seconds(name: str, value: object) -> None:
@@ -21,3 +27,18 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise TypeError(f"{name} must be a whole number, not {value!r}.")
     if value < least:
         raise ValueError(f"{name} must be {least} or more, not {value!r}.")
+
+
+def check_function(name: str, value: object) -> None:
+    """Accept a plain function. An async one would be called, and never awaited."""
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}.")
+    if inspect.iscoroutinefunction(value):
+        raise TypeError(f"{name} is async, and would never be awaited; use a plain def.")
+
+
+def listed(name: str, items: Iterable[T]) -> list[T]:
+    """Accept a collection, but not one item or a string in its place."""
+    if isinstance(items, (str, Mapping)) or not isinstance(items, Iterable):
+        raise TypeError(f"{name} must be a list, not {type(items).__name__}.")
+    return list(items)

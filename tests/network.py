@@ -70,7 +70,11 @@ class Proxy:
             with client:
                 head = client.recv(65536)
                 self.heads.put(head)
-                if head.startswith(b"CONNECT"):
+                if head.startswith(b"\x05"):  # SOCKS5, with no login
+                    client.sendall(b"\x05\x00")
+                    client.recv(65536)
+                    client.sendall(b"\x05\x00\x00\x01" + bytes(6))
+                elif head.startswith(b"CONNECT"):
                     client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
                 else:
                     upstream.sendall(head)

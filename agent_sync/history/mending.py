@@ -67,16 +67,15 @@ def outgoing(messages: Iterable[Message], max_result_chars: int | None = None) -
     """The copy of a mended transcript that a model gets: no custom or blank turns, and no oversized result."""
     sent: list[Message] = []
     for message in messages:
-        role = message.role
         text = message.text
-        if role == "tool":
+        if message.role == "tool":
             if max_result_chars is not None and len(text) > max_result_chars:
                 shown = f"the first {max_result_chars} of {len(text)} characters"
                 marker = f"\n[Cut: showing {shown} of result {message.tool_call_id}.]"
                 message = message.replace(text=text[:max_result_chars] + marker)
             elif not text or text.isspace():
                 message = message.replace(text=NO_OUTPUT)
-        elif role == "custom":
+        elif message.role == "custom":
             continue
         elif not text or text.isspace():
             if not getattr(message, "tool_calls", None) and not getattr(message, "media", None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from agent_sync.checks import check_function, listed
 from agent_sync.loop.builtin_plugins import Approvals, TextualToolCalls
 from agent_sync.loop.limits import Limits
 from agent_sync.loop.plugin import Plugin, collect_hooks
@@ -33,8 +34,6 @@ class LoopConfig:
             raise TypeError(f"instructions must be text, not {type(instructions).__name__}.")
         if not isinstance(limits, Limits | None):
             raise TypeError(f"limits must be a Limits, such as Limits(max_turns=10), not {type(limits).__name__}.")
-        if not isinstance(plugins, Iterable):
-            raise TypeError(f"plugins must be a list of plugins, not {type(plugins).__name__}.")
         self.propagate = tuple(propagate) if isinstance(propagate, Iterable) else (propagate,)
         if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in self.propagate):
             raise TypeError(f"propagate must list exception classes, not {propagate!r}.")
@@ -42,7 +41,10 @@ class LoopConfig:
         self.name = name
         self.instructions = instructions
         self.limits = limits or Limits()
-        self.plugins = tuple(plugins)
+        self.plugins = tuple(listed("plugins", plugins))
         # Approvals come last, so that nobody is asked about a call that a plugin denies.
         self.hooks = collect_hooks([TextualToolCalls(), *self.plugins, Approvals()])
+        for hook_name, hooks in self.hooks.items():
+            for hook in hooks:
+                check_function(hook_name, hook)
         self.tools = as_tools([*as_tools(tools), *(tool for hook in self.hooks["extra_tools"] for tool in hook())])

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypedDict
 
 from agent_sync.cancellation.token import TokenLike
+from agent_sync.checks import check_function
 from agent_sync.events import (
     Cancelled,
     Event,
@@ -64,9 +65,9 @@ def run_on(config: LoopConfig, prompts: list[Message], history: list[Message], o
         timeout=options.get("timeout"),
     )
     for name, adapt in (("on_event", None), ("on_stream", _pass_text), ("on_progress", _pass_progress)):
-        if (callback := options.get(name)) is not None:
-            if not callable(callback):
-                raise TypeError(f"{name} must be a function, not {type(callback).__name__}.")
+        callback: Any = options.get(name)
+        if callback is not None:
+            check_function(name, callback)
             run.listeners.append(partial(adapt, callback) if adapt else callback)
     return run
 

@@ -68,6 +68,7 @@ class Execution:
                 raise
             self.result = self._explain(error)
             return
+        call = _as_the_tool_reads_it(call, self._arguments)
         for hook in run.hooks["before_tool_call"]:
             verdict = run.ask(hook, (Deny, Pause), call)
             if isinstance(verdict, Deny):
@@ -159,6 +160,16 @@ class Execution:
 
     def _error(self, text: str) -> ToolResultMessage:
         return ToolResultMessage.error(self.call, text)
+
+
+def _as_the_tool_reads_it(call: ToolCall, validated: dict[str, Any]) -> ToolCall:
+    """A model that writes "true" or "500" must not slip past a policy that looks for True or 500."""
+    coerced = {
+        name: value
+        for name, value in validated.items()
+        if type(value) in (bool, int, float) and type(call.arguments.get(name, value)) is not type(value)
+    }
+    return call.replace(arguments=call.arguments | coerced) if coerced else call
 
 
 def _within(run: Run, token: CancellationToken, steps: Generator[None, None, Any]) -> Generator[None, None, Any]:

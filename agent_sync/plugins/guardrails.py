@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from agent_sync.checks import check_count
+from agent_sync.checks import check_count, check_function
 from agent_sync.decisions import Deny
 from agent_sync.loop.driver import invoke
 from agent_sync.loop.plugin import Plugin
@@ -28,8 +28,7 @@ class Guardrail(Plugin):
     """What `input_guardrail` and `output_guardrail` return."""
 
     def __init__(self, check: Check) -> None:
-        if not callable(check):
-            raise TypeError(f"A guardrail needs a function of (text, run), not {type(check).__name__}.")
+        check_function("A guardrail's check", check)
         self.check = check
 
     def _judge(self, text: str, run: Run) -> Deny | None:

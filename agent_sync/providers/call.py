@@ -80,8 +80,8 @@ class ModelCall:
             chunks = self._model.stream(self._request, token)
             try:
                 for count, chunk in enumerate(chunks, 1):
-                    if not isinstance(chunk, Chunk):
-                        raise TypeError(f"A model must yield chunks such as TextDelta, not {type(chunk).__name__}.")
+                    if not (isinstance(chunk, Chunk) and isinstance(chunk.text, str)):
+                        raise TypeError(f"A model must yield chunks such as TextDelta('text'), not {chunk!r:.80}.")
                     put(chunk)
                     if not count % _WINDOW:
                         put(_WINDOW_END)

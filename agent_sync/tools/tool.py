@@ -6,12 +6,12 @@ import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from pydantic_core import to_json
 
-from agent_sync.checks import check_seconds
+from agent_sync.checks import check_seconds, listed
 from agent_sync.jsontext import encode_json, well_formed
 from agent_sync.messages import Media, ToolCall, ToolResultMessage, join_parts
 from agent_sync.tools.context import ToolContext
@@ -140,10 +140,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 def as_tools(items: Iterable[ToolLike]) -> tuple[Tool, ...]:
     """Tools from tools and plain functions, with no name used twice."""
-    if isinstance(items, (str, Mapping)) or not isinstance(items, Iterable):
-        raise TypeError(f"tools must be a list of functions, not {type(items).__name__}.")
     tools: dict[str, Tool] = {}
-    for item in items:
+    for item in listed("tools", items):
         made = item if isinstance(item, Tool) else FunctionTool(item)
         if isinstance(made, FunctionTool) and made.lacks_instance:
             raise TypeError(f"{made.name} is a method; take it from an instance, not from its class.")

@@ -7,6 +7,7 @@ import socket
 import sys
 from contextvars import ContextVar
 from functools import cache, partial
+from time import monotonic
 from typing import Any
 
 from requests import PreparedRequest, Response
@@ -21,6 +22,8 @@ from agent_sync.cancellation.token import CancellationToken, call_on_worker
 from agent_sync.errors import AbortError
 from agent_sync.transport.chunked import BatchingResponse
 from agent_sync.transport.line import Line
+
+MAX_IDLE_SECONDS = 60
 
 _sending: ContextVar[Line] = ContextVar("agent_sync_line")
 
@@ -65,12 +68,21 @@ class _IdleConnections(queue.LifoQueue[Any]):
             line, item.line = item.line, None
             if not line.let_go():
                 item.close()
+            item.idle_since = monotonic()
         super().put(item, block, timeout)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        item = super().get(block, timeout)
+        # A NAT forgets an idle connection without telling either end, and a request on it would only time out.
+        if item is not None and monotonic() - item.idle_since > MAX_IDLE_SECONDS:
+            item.close()
+        return item
 
 
 class _Connection(HTTPConnection):
     response_class = BatchingResponse
     line: Line | None = None
+    idle_since = 0.0
 
     def request(self, *args: Any, **options: Any) -> None:
         line = _sending.get()
@@ -120,6 +132,9 @@ class _Connection(HTTPConnection):
     def _dial(self, line: Line, sock: socket.socket, address: Any, timeout: float | None) -> socket.socket:
         try:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # urllib3 drops this behind a proxy
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a model may think for minutes in silence
+            if hasattr(socket, "TCP_KEEPIDLE"):
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, MAX_IDLE_SECONDS)
             sock.settimeout(timeout)
             self._attach(line, sock)
             sock.connect(address)

@@ -114,3 +114,8 @@ def test_a_tool_can_ask_the_user_questions(parallel):
         result = agent.resume(paused.checkpoint, {pending.id: answer})
     assert questions == [None, "Where?", "When?"] and texts(result.messages) == ["Go", "", "Oslo today", "Done."]
     assert results(agent.resume(paused.checkpoint, {pending.id: Deny("Never.")}))[0].text == "Never."
+
+
+def test_an_approval_rule_sees_a_number_that_the_model_wrote_as_text():
+    agent, ran = clerk(call("refund", amount="500"))
+    assert agent.invoke("Go").status == "paused" and not ran

@@ -1,5 +1,6 @@
 """Turns, plugins, limits, and how a run fails."""
 
+import asyncio
 import json
 
 import pytest
@@ -223,6 +224,8 @@ def test_cost_is_a_budget_and_an_unknown_price_is_an_error(server):
         (lambda agent: agent.stream("Hi", history="[]"), "load_messages"),
         (lambda agent: agent.stream("Hi", timeout=-1), "timeout"),
         (lambda agent: agent.stream("Hi", on_event=True), "on_event must be a function"),
+        (lambda agent: agent.stream("Hi", on_stream=asyncio.sleep), "on_stream is async"),
+        (lambda agent: Agent(agent.model, plugins=[hooks(on_event=asyncio.sleep)]), "on_event is async"),
         (lambda agent: agent.stream("Hi", token=None), "cancellation_token"),
         (lambda agent: setattr(agent, "model", None), "immutable"),
         (lambda agent: agent_loop(HI, [], agent), "LoopConfig"),

@@ -124,7 +124,7 @@ def yields():
         ([Shop.plain], "instance"),
         ([scoped, scoped], "Two tools"),
         (["scoped"], "pass a function"),
-        (scoped, "list of functions"),
+        (scoped, "tools must be a list"),
     ],
 )
 def test_what_cannot_be_a_tool_is_refused_by_the_constructor(tools, complaint):

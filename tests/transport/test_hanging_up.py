@@ -123,15 +123,19 @@ def test_a_mute_peer_is_hung_up(phase, monkeypatch):
 
 @pytest.mark.parametrize("reused", [False, True])
 @pytest.mark.parametrize("reply", [silence(), say("Hel", end="stall")], ids=["headers", "body"])
-@pytest.mark.parametrize("route", ["http", "https", "http by http", "https by http", "https by https"])
+@pytest.mark.parametrize(
+    "route", ["http", "https", "http by http", "https by http", "https by https", "https by socks"]
+)
 def test_waiting_is_hung_up_on_every_route(route, reply, reused, tls, monkeypatch):
     scheme, _, via = route.partition(" by ")
+    if via == "socks":
+        pytest.importorskip("socks")
     with (
         ScriptedServer(*["warm"] * reused, reply, tls=tls if scheme == "https" else None) as server,
         Proxy(server.url, tls if via == "https" else None) as proxy,
     ):
         if via:
-            use_proxy(monkeypatch, proxy.url)
+            use_proxy(monkeypatch, proxy.url.replace("http", "socks5") if via == "socks" else proxy.url)
         agent, token = Agent(server.model()), CancellationToken()
         assert not reused or agent.invoke("Hi").content == "warm"
         once_served(server, token.cancel, 1 + reused)

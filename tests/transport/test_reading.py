@@ -4,6 +4,7 @@ import json
 import random
 import socket
 import threading
+import time
 import zlib
 
 import pytest
@@ -18,7 +19,7 @@ from agent_sync import (
     create_provider,
 )
 from agent_sync.testing import Reply, say, silence
-from agent_sync.transport import client
+from agent_sync.transport import adapter, client
 from agent_sync.transport.line import Line
 from tests.support import HI, PATIENCE, in_thread, python
 
@@ -93,6 +94,16 @@ def test_a_held_response_returns_and_a_prompt_end_keeps_the_connection(server):
     assert [agent.invoke("Hi").content for _ in range(3)] == ["held", "one", "two"]
     held, one, two = (request.client_port for request in server.requests)
     assert held != one == two
+
+
+def test_a_connection_that_has_been_idle_for_long_is_not_trusted(server, monkeypatch):
+    server.script("one", "two")
+    agent = Agent(server.model())
+    agent.invoke("Hi")
+    with monkeypatch.context() as patch:
+        patch.setattr(adapter, "monotonic", lambda: time.monotonic() + adapter.MAX_IDLE_SECONDS)
+        agent.invoke("Hi")
+    assert server.requests[0].client_port != server.requests[1].client_port
 
 
 def test_a_connection_that_was_closed_while_idle_is_replaced(server):

@@ -1,0 +1,42 @@
+site_name: agent_sync
+theme: readthedocs
+nav:
+  - index.md
+  - Core:
+      - agents.md
+      - cancellation.md
+      - tools.md
+      - messages.md
+      - providers.md
+      - plugins.md
+      - testing.md
+  - Features:
+      - conversations.md
+      - approvals.md
+      - guardrails.md
+      - output.md
+      - tracing.md
+      - smart-agent.md
+      - mcp.md
+  - Hosts:
+      - web.md
+      - notebooks.md
+      - celery.md
+  - Evidence:
+      - guarantees.md
+      - performance.md
+  - Help:
+      - troubleshooting.md
+      - migrating.md
+      - reference.md
+      - architecture.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            heading_level: 3
