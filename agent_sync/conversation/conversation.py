@@ -62,8 +62,11 @@ class Conversation(Generic[OutputT]):
         self._lock = threading.RLock()  # held only while a run is being set up
         self._state.load()
         if opening and not self._state.messages:
-            self._state.update(opening, keep=0)
-        elif opening != self._state.messages[: len(opening)]:
+            try:
+                self._state.update(opening, keep=0)
+            except ConversationConflictError:  # another request has just begun it
+                self._state.load()
+        if opening != self._state.messages[: len(opening)]:
             raise ValueError(f"The conversation {self.id!r} exists with other messages; pass a new id, or no messages.")
 
     @property

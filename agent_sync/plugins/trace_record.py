@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone
 from time import time_ns
 from typing import Any, Literal
+
+from pydantic_core import to_jsonable_python
 
 from agent_sync.messages import EMPTY_USAGE, Message, Usage
 
@@ -41,15 +43,13 @@ class TraceRecord:
     @property
     def ended_at(self) -> datetime:
         """When it ended, in UTC."""
-        return self.started_at + timedelta(seconds=self.duration)
+        return datetime.fromtimestamp(self.start_ns / 1e9 + self.duration, timezone.utc)
 
     def to_dict(self) -> dict[str, Any]:
         """The record as plain JSON data."""
-        plain = vars(self) | {
-            "usage": dict(vars(self.usage)),
-            "started_at": self.started_at.isoformat(),
-            "ended_at": self.ended_at.isoformat(),
-        }
+        plain = vars(self).copy()
+        plain["usage"] = vars(self.usage).copy()
+        plain["started_at"], plain["ended_at"] = to_jsonable_python((self.started_at, self.ended_at))
         del plain["start_ns"]
         return plain
 

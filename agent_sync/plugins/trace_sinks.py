@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import weakref
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 
+from agent_sync.jsontext import encode_json
 from agent_sync.plugins.trace_record import TraceRecord
 
 TRACE_VERSION = 1
@@ -33,23 +35,20 @@ class JsonLinesSink:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = os.path.abspath(path)
-        self._append(b"")  # a bad path fails here, not in a log
+        self._descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+        weakref.finalize(self, os.close, self._descriptor).atexit = False  # a run may end while Python exits
 
     def __call__(self, record: TraceRecord) -> None:
-        line = json.dumps({"version": TRACE_VERSION, **record.to_dict()}, separators=(",", ":"), default=str)
-        self._append(f"{line}\n".encode())
+        document = {"version": TRACE_VERSION, **record.to_dict()}
+        line = encode_json(document)
+        if not line.isascii():  # some readers take U+2028 for the end of a line
+            line = json.dumps(document, separators=(",", ":")).encode()
+        # One write in append mode, so lines never mix.
+        if os.write(self._descriptor, line + b"\n") <= len(line):
+            raise OSError(f"Only part of a trace record fitted in {self.path}; free some space.")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, JsonLinesSink) and other.path == self.path
 
     def __hash__(self) -> int:
         return hash(self.path)
-
-    def _append(self, data: bytes) -> None:
-        # One write to a file opened for the purpose: lines never mix, and rotation and forks need no care.
-        descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        try:
-            if os.write(descriptor, data) < len(data):
-                raise OSError(f"Only part of a trace record fitted in {self.path}; free some space.")
-        finally:
-            os.close(descriptor)

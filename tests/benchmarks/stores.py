@@ -73,7 +73,7 @@ def our_save(store, length):
 def our_open(store, length):
     agent = Agent(ScriptedModel())
     id = Conversation(agent, messages=history(length), store=store).id
-    return timed(lambda: Conversation(agent, store=store, id=id))
+    return timed(lambda: Conversation(agent, store=store, id=id), times=10_000 // length)
 
 
 def peer_session(path, length, loop):
@@ -101,7 +101,7 @@ def peer_save(path, length, loop):
 
 def peer_open(path, length, loop):
     session = peer_session(path, length, loop)
-    return timed(lambda: loop.run_until_complete(session.get_items()))
+    return timed(lambda: loop.run_until_complete(session.get_items()), times=10_000 // length)
 
 
 def print_stores(folder, loop):
@@ -115,7 +115,7 @@ def print_stores(folder, loop):
     print("| Store | Save a turn at 10 messages | at 10,000 | Ratio | Open 1,000 | Open 10,000 | Ratio |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in saves:
-        pairs = medians(saves[name], 150), medians(opens[name], 15)
+        pairs = medians(saves[name], 150), medians(opens[name], 11)
         print(f"| {name} |", *(f"{small:.3f} ms | {large:.3f} ms | {large / small:.2f}x |" for small, large in pairs))
 
 

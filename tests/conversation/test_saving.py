@@ -114,6 +114,16 @@ def test_opening_messages_begin_a_conversation_and_never_replace_one(store):
         Conversation(agent, messages=[{"role": "user", "content": "Other"}], store=store, id=chat.id)
 
 
+def test_two_requests_may_begin_the_same_conversation_at_once():
+    class Overtaken(FaultyStore):
+        def write(self, id, old_head, new_head, keep, rows):
+            super().write(id, old_head, new_head.replace('"revision":"', '"revision":"other'), keep, rows)
+            return super().write(id, old_head, new_head, keep, rows)
+
+    opening = [{"role": "system", "content": "Be brief."}]
+    assert texts(Conversation(Agent(ScriptedModel()), messages=opening, store=Overtaken()).messages) == ["Be brief."]
+
+
 def test_a_history_that_the_openai_package_left_is_imported(server, open_chat, store):
     chat_types = pytest.importorskip("openai.types.chat")
     calls = [{"id": id, "type": "function", "function": {"name": "look", "arguments": "{}"}} for id in "ab"]

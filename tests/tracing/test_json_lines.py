@@ -19,7 +19,7 @@ def test_the_first_format(tmp_path):
         '"label":"Assistant Response","status":"success","usage":{"input_tokens":3,"output_tokens":0,'
         '"cache_read_tokens":0,"cache_write_tokens":0,"reasoning_tokens":0,"estimated":false},"error":null,'
         '"detail":{},"input":null,"output":null,"duration":1.5,'
-        '"started_at":"2001-09-09T01:46:40+00:00","ended_at":"2001-09-09T01:46:41.500000+00:00"}\n'
+        '"started_at":"2001-09-09T01:46:40Z","ended_at":"2001-09-09T01:46:41.500000Z"}\n'
     )
 
 
@@ -31,12 +31,14 @@ def test_long_lines_from_many_threads_never_mix(tmp_path):
     assert [json.loads(line)["output"][0]["text"] for line in path.read_text().splitlines()] == [text] * 32
 
 
-def test_the_file_is_private_and_follows_rotation(tmp_path):
-    agent = Agent(ScriptedModel("Hello"), plugins=[Tracing(JsonLinesSink(tmp_path / "trace"))])
-    (tmp_path / "trace").rename(tmp_path / "trace.1")
-    agent.invoke("Hi")
-    assert len((tmp_path / "trace").read_text().splitlines()) == 2
-    assert os.name == "nt" or (tmp_path / "trace").stat().st_mode & 0o077 == 0
+def test_the_file_is_private_and_can_be_rotated_by_truncation(tmp_path):
+    path = tmp_path / "trace"
+    agent = Agent(ScriptedModel("One", "Two"), plugins=[Tracing(JsonLinesSink(path))])
+    agent.invoke("1")
+    path.write_text("")
+    agent.invoke("2")
+    assert [json.loads(line)["type"] for line in path.read_text().splitlines()] == ["ai_call", "session"]
+    assert os.name == "nt" or path.stat().st_mode & 0o077 == 0
 
 
 def test_a_bad_path_fails_at_once(tmp_path):
