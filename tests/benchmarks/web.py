@@ -23,11 +23,10 @@ GAP = 0.05
 
 
 def begin(port, model, reply):
-    """A browser that has its first text, and its model call."""
+    """A browser, and its model call."""
     number = len(model.requests) + 1
     model.script(reply)
-    client = visit(port, "/stream")
-    return client, read_until(client, b"event: text"), model.wait_for_request(number)
+    return visit(port, "/stream"), model.wait_for_request(number, 60)
 
 
 def leave(client):
@@ -49,7 +48,8 @@ def servers():
         with ScriptedServer() as model, site(name, model) as port:
             delays = []
             for _ in range(TRIALS):
-                client, _, model_call = begin(port, model, say("Hel", end="stall"))
+                client, model_call = begin(port, model, say("Hel", end="stall"))
+                read_until(client, b"Hel")
                 time.sleep(random.uniform(0, 0.1))  # anywhere between two polls
                 delays.append(delay(model_call, leave(client)))
         print(f"| {name} | {median(delays):.0f} ms | {max(delays):.0f} ms |", flush=True)
@@ -60,22 +60,24 @@ def crowd():
     with ScriptedServer() as model:
         env = {"MODEL_URL": f"{model.url}/v1"}
         with python_server("flask gunicorn", arguments, env, stderr=subprocess.DEVNULL) as (port, master):
-            begin(port, model, "Warm")[0].close()
+            with begin(port, model, "Warm")[0] as first:
+                read_until(first, b"event: done")
             [worker] = psutil.Process(master.pid).children()
             cpu, memory, started = sum(worker.cpu_times()[:2]), worker.memory_info().rss, time.monotonic()
 
             # The models of those who will leave fall silent first, so no failed write can give the leaving away.
             leavers = [begin(port, model, say(*WORDS[:20], gap=GAP, end="stall")) for _ in range(CROWD // 2)]
             stayers = [begin(port, model, say(*WORDS, gap=GAP)) for _ in range(CROWD // 2)]
-            time.sleep(1.5)
-            if any(model_call.sent.is_set() for _, _, model_call in stayers):
+            for client, _ in leavers:
+                read_until(client, WORDS[19].encode())
+            if any(model_call.sent.is_set() for _, model_call in stayers):
                 sys.exit("An answer had ended before the whole crowd was streaming; the machine is too busy.")
             memory, threads = worker.memory_info().rss - memory, worker.num_threads()
             left = []
-            for client, _, model_call in leavers:
+            for client, model_call in leavers:
                 time.sleep(0.01)
                 left.append((model_call, leave(client)))
-            answers = read_to_the_end({client: received for client, received, _ in stayers})
+            answers = read_to_the_end([client for client, _ in stayers])
             cpu, seconds = sum(worker.cpu_times()[:2]) - cpu, time.monotonic() - started
             delays = [delay(*each) for each in left]
 
@@ -92,7 +94,8 @@ def crowd():
         sys.exit("An answer was not whole.")
 
 
-def read_to_the_end(received):
+def read_to_the_end(clients):
+    received = dict.fromkeys(clients, b"")
     with selectors.DefaultSelector() as waiting:
         for client in received:
             waiting.register(client, selectors.EVENT_READ)

@@ -115,6 +115,24 @@ def test_with_the_plugin_only_the_failed_tools_work_is_undone(store):
     assert store.ids() == ["after", "before"]
 
 
+@pytest.mark.parametrize("raw", [False, True])
+def test_an_error_that_the_tool_catches_itself_does_not_poison_it_either(store, raw):
+    from agent_sync.integrations.django.models import StoredConversation
+
+    def clash() -> str:
+        try:
+            if raw:
+                connections[store.using].cursor().execute("SELECT * FROM missing")
+            StoredConversation.objects.using(store.using).first().save(force_insert=True)
+        except DatabaseError:
+            return "Taken"
+
+    agent = Agent(ScriptedModel(call("clash"), "Done"), tools=[clash], plugins=[DatabasePlugin()])
+    with transaction.atomic(store.using):
+        Conversation(agent, store=store, id="c").prompt("Go")
+    assert texts(Conversation(agent, store=store, id="c").messages) == ["Go", "", "Taken", "Done"]
+
+
 def test_outside_a_transaction_the_plugin_begins_none_and_keeps_the_callers_connection(alias):
     def look() -> bool:
         return connections[alias].in_atomic_block

@@ -9,7 +9,7 @@ import pytest
 import requests
 
 from agent_sync.testing import ScriptedServer, call, refuse, say, silence
-from tests.programs import ROOT
+from tests.programs import ROOT, free_port, serving
 from tests.support import PATIENCE
 from tests.web.servers import GUNICORN, python_server
 
@@ -196,3 +196,16 @@ def test_the_built_in_script_shows_every_feature(context, tmp_path, name):
         page.screenshot(path=f"{os.environ.get('SCREENSHOTS', tmp_path)}/{name}.png")
         page.get_by_role("button", name="Approve").click()
         expect(log(page).last).to_contain_text("back to your card.")
+
+
+@pytest.mark.parametrize("name", CHATS)
+def test_one_command_starts_it(tmp_path, name):
+    """The commands of the docs, but for the port."""
+    command = {"flask": "flask --app examples.flask_chat.app run", "django": "examples.django_chat"}[name]
+    pytest.importorskip("cachelib" if name == "flask" else "django")
+    port = free_port()
+    env = {"CHAT_DATA": str(tmp_path), "CHAT_MODEL": "", "FLASK_RUN_PORT": str(port), "PORT": str(port)}
+    with serving([sys.executable, "-m", *command.split()], port, env):
+        url = f"http://127.0.0.1:{port}"
+        answer = Chat(url, None).client().post(f"{url}/chat", json={"run_id": "1", "text": "My order?"})
+    assert "Tuesday" in answer.text and '"completed"' in answer.text

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 
 import pytest
 
@@ -52,10 +53,10 @@ class Kernel:
 
 
 @pytest.fixture(scope="module")
-def running_kernel():
+def running_kernel(tmp_path_factory):
     from jupyter_client.manager import start_new_kernel
 
-    manager, client = start_new_kernel(cwd=str(ROOT))
+    manager, client = start_new_kernel(env=os.environ | {"IPYTHONDIR": str(tmp_path_factory.mktemp("ipython"))})
     yield Kernel(manager, client)
     client.stop_channels()
     manager.shutdown_kernel(now=True)

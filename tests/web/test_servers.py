@@ -96,12 +96,16 @@ def test_a_disconnect_is_seen_through_tls(server, tmp_path):
         assert model_call.hung_up.wait(PATIENCE)
 
 
-def test_preloaded_workers_each_serve_their_own_runs_and_one_leaver_harms_no_other(server):
+def test_forked_workers_use_their_own_connections_and_one_leaver_harms_no_other(server):
     arguments = GUNICORN + f"--preload --workers 2 --threads 20 {FLASK}:app"
-    with python_server("flask gunicorn", arguments, {"MODEL_URL": f"{server.url}/v1"}) as (port, _):
+    server.script("Before the fork")
+    env = {"MODEL_URL": f"{server.url}/v1", "CALL_AT_IMPORT": "1"}
+    with python_server("flask gunicorn", arguments, env) as (port, _):
+        inherited = server.wait_for_request().client_port
         visits = [Host("", server, port).visit("/stream", say(f"<{n}>", end="stall")) for n in range(20)]
         for n, (client, _) in enumerate(visits):
             assert read_until(client, f"<{n}>".encode()).count(b"event: text") == 1
+        assert inherited not in [model_call.client_port for _, model_call in visits]
         visits[7][0].close()
         assert visits[7][1].hung_up.wait(PATIENCE)
         assert [n for n, (_, model_call) in enumerate(visits) if model_call.hung_up.is_set()] == [7]

@@ -1,19 +1,21 @@
 import gc
 import logging
 import select
+import signal
 import socket
 import threading
+from contextlib import closing
 from wsgiref.simple_server import make_server
 from wsgiref.validate import validator
 
 import pytest
 
-from agent_sync import Agent, Deny, ToolContext, input_guardrail, tool
+from agent_sync import Agent, Deny, TextDelta, ToolContext, input_guardrail, tool
 from agent_sync.events import AgentEnd, TurnStart
 from agent_sync.integrations.wsgi import disconnect, disconnect_token, sse
 from agent_sync.loop.background_stream import BackgroundStream
 from agent_sync.testing import ScriptedModel, call, refuse, say, silence
-from tests.support import PATIENCE, hooks, in_thread
+from tests.support import PATIENCE, eventually, hooks, in_thread
 from tests.web.servers import events, read_until, visit
 
 
@@ -105,8 +107,9 @@ def test_heartbeats_fill_a_silence_and_a_failed_write_hangs_up(server, way):
 
 
 def test_hidden_reasoning_does_not_put_heartbeats_off():
-    pieces = list(sse(run(say("A", reasoning=["x"] * 100, gap=0.003)), heartbeat=0.05))
-    assert pieces.count(b":\n\n") >= 3
+    stream = run(say("A", reasoning=["x"] * 20_000, gap=0.001))
+    with closing(sse(stream, heartbeat=0.1)) as body:
+        assert [next(body) for _ in range(3)] == [b":\n\n"] * 3
 
 
 @pytest.mark.parametrize("cancel_on_disconnect", [True, False])
@@ -249,14 +252,47 @@ def test_a_bare_wsgi_application_hangs_up_by_socket_or_by_heartbeat(server, hide
         serving.join(PATIENCE)
 
 
-def test_an_interrupt_in_the_server_hangs_up_and_passes_through(server):
-    def interrupt(chunk):
-        raise SystemExit
-
+@pytest.mark.parametrize("kind", [SystemExit, TimeoutError], ids=["gunicorn's timeout", "a soft time limit"])
+def test_what_a_signal_handler_raises_hangs_up_and_passes_through(server, kind):
     server.script(say("A", end="stall"))
-    with pytest.raises(SystemExit):
-        list(sse(Agent(server.model()).stream("Hi", on_stream=interrupt)))
-    assert server.requests[0].hung_up.wait(PATIENCE)
+    stream = Agent(server.model()).stream("Hi")
+    body, error = sse(stream), kind()
+    unraised = [error]
+    advance(body, b"text")
+
+    def once_in_the_run(number, frame):
+        if unraised and frame.f_globals["__name__"].startswith("agent_sync.cancellation"):
+            raise unraised.pop()
+
+    def send_signals():
+        while not server.requests[0].hung_up.wait(0.02):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, once_in_the_run)
+    sender = in_thread(send_signals)
+    with pytest.raises(kind) as caught:
+        next(body)
+    sender.join(PATIENCE)
+    signal.signal(signal.SIGUSR1, previous)
+    assert caught.value is error and server.requests[0].hung_up.is_set()
+    assert (stream.result().status, stream.result().content) == ("cancelled", "A")
+
+
+def test_a_slow_client_holds_the_model_back():
+    produced = []
+
+    class Endless:
+        name = provider = api = "endless"
+
+        def stream(self, request, token):
+            while True:
+                produced.append(1)
+                yield TextDelta("x")
+
+    body = sse(Agent(Endless()).stream("Hi"))
+    advance(body, b"text")
+    assert not eventually(lambda: len(produced) > 5000, 0.3)
+    body.close()
 
 
 @pytest.mark.parametrize(

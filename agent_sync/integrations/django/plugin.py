@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from django.db import connections, transaction
+from django.db import InternalError, connections, transaction
 
 from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run
@@ -27,8 +27,21 @@ class DatabasePlugin(Plugin):
             stack.callback(close_worker_connections)
             for connection in connections.all(initialized_only=True):
                 if connection.in_atomic_block:  # otherwise a slow tool would hold a transaction that nobody asked for
-                    stack.enter_context(transaction.atomic(using=connection.alias))
+                    stack.enter_context(_savepoint(connection.alias))
             yield
 
     def session_end(self, run: Run, result: RunResult[Any]) -> None:
         close_worker_connections()
+
+
+@contextmanager
+def _savepoint(alias: str) -> Iterator[None]:
+    has_returned = False
+    try:
+        with transaction.atomic(using=alias):
+            yield
+            has_returned = True
+    except InternalError:
+        # After an error that the tool caught itself, PostgreSQL refuses the release, and Django rolls back instead.
+        if not has_returned:
+            raise

@@ -1,3 +1,4 @@
+import os
 import threading
 
 from flask import Flask, g, request
@@ -11,6 +12,8 @@ def whereabouts() -> dict:
 
 
 app, agent = Flask(__name__), make_agent(whereabouts)
+if "CALL_AT_IMPORT" in os.environ:
+    agent.invoke("Hi")
 
 
 @app.route("/stream", methods=["GET", "POST"])
