@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 from agent_sync.agent import Agent
-from agent_sync.checks import check_count
+from agent_sync.checks import check_count, listed
 from agent_sync.loop.limits import Limits
 from agent_sync.loop.plugin import Plugin
 from agent_sync.plugins.compaction import Compaction
@@ -22,7 +22,6 @@ from agent_sync.tools.tool import Tool, ToolLike
 if TYPE_CHECKING:
     from typing_extensions import TypeForm, Unpack
 
-T = TypeVar("T")
 Folder = str | os.PathLike[str]
 
 
@@ -73,15 +72,15 @@ def create_smart_agent(
     over. `skills` are folders in the Agent Skills format. The other keywords are those of `Agent`.
     """
     check_count("compact_at_tokens", compact_at_tokens)
-    all_tools = [*_listed("tools", tools), *_delegations(_listed("subagents", subagents))]
-    if folders := [skills] if isinstance(skills, (str, os.PathLike)) else _listed("skills", skills):
+    all_tools = [*listed("tools", tools), *_delegations(listed("subagents", subagents))]
+    if folders := [skills] if isinstance(skills, (str, os.PathLike)) else listed("skills", skills):
         all_tools.append(Skills(*folders))
     own: list[Plugin] = [] if compact_at_tokens is None else [Compaction(compact_at_tokens)]
     if planning:
         own.append(Planning())
-    if targets := _listed("handoffs", handoffs):
+    if targets := listed("handoffs", handoffs):
         own.append(Handoffs(*targets))
-    return Agent(model, tools=all_tools, plugins=[*own, *_listed("plugins", plugins)], **agent_options)
+    return Agent(model, tools=all_tools, plugins=[*own, *listed("plugins", plugins)], **agent_options)
 
 
 def _delegations(subagents: list[Agent[Any] | Tool]) -> Iterable[Tool]:
@@ -93,9 +92,3 @@ def _delegations(subagents: list[Agent[Any] | Tool]) -> Iterable[Tool]:
         if tools.setdefault(tool.name, tool) is not tool:
             raise ValueError(f"Two sub-agents are named {tool.name!r}; give each its own name=.")
     return tools.values()
-
-
-def _listed(name: str, items: Iterable[T]) -> list[T]:
-    if isinstance(items, (str, dict)) or not isinstance(items, Iterable):
-        raise TypeError(f"{name} must be a list, not {type(items).__name__}.")
-    return list(items)

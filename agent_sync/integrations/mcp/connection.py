@@ -13,7 +13,7 @@ from math import inf
 from typing import Any, TypeVar
 
 import anyio
-from mcp import Client, ConnectionClosedError, SessionNotFoundError
+from mcp import Client, MCPError, types
 
 from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
@@ -94,12 +94,14 @@ class Connection:
         try:
             if (yield from waiter.wait(answer, self._ended)):
                 return answer.result()
-        except SessionNotFoundError:
-            self._ended.cancel()
-            raise McpError(f"The MCP server {link.label} had restarted, so the call did not run; try again.") from None
-        except ConnectionClosedError:
-            if link.is_one_stream:
+        except MCPError as error:
+            if link.is_forgotten:
                 self._ended.cancel()
+                raise McpError(f"The MCP server {link.label} had restarted and refused the call; try again.") from None
+            # Servers use this code for errors of their own too, so the package's wording must match as well.
+            if error.code != types.CONNECTION_CLOSED or not error.message.startswith(("Connection closed", "SSE ")):
+                raise
+            self._ended.cancel()
         finally:
             with suppress(RuntimeError):  # the loop may have closed
                 answer.cancel()

@@ -38,8 +38,8 @@ class Link(Protocol):
     """Names the server in errors, and holds no key."""
     hint: str
     """Where to look if connecting failed."""
-    is_one_stream: bool
-    """Whether one lost call means that all are lost."""
+    is_forgotten: bool
+    """Whether the server has said that it no longer knows this connection's session."""
 
     def open(self) -> AbstractAsyncContextManager[Any]:
         """A transport for `mcp.Client`."""
@@ -52,7 +52,7 @@ class StdioLink:
     """A child process."""
 
     hint = "run the command by hand, or read its standard error"
-    is_one_stream = True
+    is_forgotten = False
 
     def __init__(self, argv: list[str], env: dict[str, str], cwd: str | None) -> None:
         self.label = repr(os.path.basename(argv[0]))
@@ -84,7 +84,7 @@ class HttpLink:
     """A streamable HTTP endpoint."""
 
     hint = "check that it is running, and its URL"
-    is_one_stream = False
+    is_forgotten = False
 
     def __init__(self, url: str, headers: dict[str, str]) -> None:
         self.label = f"at {urlsplit(url).netloc.rpartition('@')[2]}"
@@ -94,14 +94,15 @@ class HttpLink:
     async def open(self) -> AsyncIterator[Any]:
         # Deadlines are the tokens' job, so that there is one way for a call to be given up.
         client = httpx2.AsyncClient(headers=self._headers, timeout=None, event_hooks={"response": [self._note]})
-        transport = streamable_http_client(self._url, http_client=client, keep_open_on_network_error=True)
-        async with client, transport as streams:
+        async with client, streamable_http_client(self._url, http_client=client) as streams:
             yield streams
 
     def kill(self) -> bool:
         return False
 
     async def _note(self, response: httpx2.Response) -> None:
+        if response.status_code == 404 and response.request.method == "POST":
+            self.is_forgotten = "mcp-session-id" in response.request.headers
         if response.is_error:
             cure = "the key in headers=" if response.status_code in (401, 403) else "its URL"
             self.hint = f"it answered HTTP {response.status_code}, so check {cure}"
