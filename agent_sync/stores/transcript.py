@@ -18,6 +18,7 @@ CONVERSATION_VERSION = 1
 SavedPause = dict[str, Any]
 """A checkpoint without its messages, which are the conversation's own."""
 
+_BATCH = 200  # rows parsed at once, so that a long conversation is never in memory as dicts too
 _encode = json.JSONEncoder(separators=(",", ":"), default=to_jsonable_python).encode
 
 
@@ -82,7 +83,10 @@ def check_id(id: object) -> None:
 
 def _decode(head: str, rows: list[str]) -> tuple[list[Message], SavedPause | None]:
     document = unseal("conversation", CONVERSATION_VERSION, parse("conversation", head))
-    items, pause = parse("conversation", f"[{','.join(rows)}]"), document.get("pause")
-    if not document.get("count") == len(rows) == len(items) or not isinstance(pause, dict | None):
+    messages: list[Message] = []
+    for start in range(0, len(rows), _BATCH):
+        messages += messages_from_dicts(parse("conversation", f"[{','.join(rows[start : start + _BATCH])}]"))
+    pause = document.get("pause")
+    if not document.get("count") == len(rows) == len(messages) or not isinstance(pause, dict | None):
         raise StoredDataError("Cannot open the stored conversation: it is damaged, as its head and rows do not match.")
-    return messages_from_dicts(items), pause
+    return messages, pause
