@@ -23,7 +23,7 @@ Piece = tuple[str | ToolCall | Json, Json]
 
 def with_valid_replays(request: ModelRequest, origin: str, bound: bool) -> ModelRequest:
     """The request without the replays that were made elsewhere or, if `bound`, after another prefix."""
-    if not any(message.replay for message in request.messages if message.role == "assistant"):
+    if not [message for message in request.messages if message.role == "assistant" and message.replay]:
         return request
     prefix = _Prefix(request) if bound else None
     messages = []
@@ -106,8 +106,8 @@ class Layout:
 def pieces(message: AssistantMessage) -> list[Piece]:
     """The message's own text and calls, with its opaque blocks put back among them. It never ends with a block."""
     if not message.replay:
-        plain: list[Piece] = [(message.text, {})] if message.text else []
-        return plain + [(call, {}) for call in message.tool_calls] if message.tool_calls else plain
+        values: list[str | ToolCall] = [message.text, *message.tool_calls]
+        return [(value, {}) for value in values if value]
     parts = message.replay["parts"]
     text, calls = message.text, iter(message.tool_calls)
     rewritten = sum(part.get("text", 0) for part in parts) != len(text)

@@ -43,6 +43,9 @@ class ModelSettings:
                 type(value) is bool or not isinstance(value, (int, float)) or not 0 <= value < 100
             ):
                 raise ValueError(f"{name} must be a small number from 0 up, such as 0.7, not {value!r}.")
+        stops = self.stop if isinstance(self.stop, (list, tuple)) else [self.stop]
+        if self.stop is not None and not all(isinstance(stop, str) for stop in stops):
+            raise TypeError(f"stop must be text or a list of texts, not {self.stop!r}.")
         if self.reasoning is not None and self.reasoning not in get_args(Effort):
             raise ValueError(f"reasoning must be one of {', '.join(get_args(Effort))}, not {self.reasoning!r}.")
         if self.cache not in (None, True, False, "1h"):

@@ -17,10 +17,11 @@ from agent_sync.testing import Reply, ScriptedServer, say
 from agent_sync.testing.strict import FORMATS
 
 WORD = "word "
-DELTAS = 2000
+DELTAS = {"short": 1, "usual": 100, "long": 2000}  # by the name of the model
 HISTORY = 1001
 CALLS = 20
 ROUNDS = 9
+WORK = ["a delta", "a call of 1 delta", "a call of 100 deltas", f"a call of 1 delta after {HISTORY:,} messages"]
 PROVIDERS = ["openai-chat", "openai", "anthropic", "bedrock", "gemini"]
 
 
@@ -31,7 +32,8 @@ def serve(pipe):
         return Reply(raw=output + ending)
 
     def answer(request):
-        return reply(request.api, DELTAS if "long" in request.path + request.body.get("model", "") else 1)
+        place = request.path + request.body.get("model", "")
+        return reply(request.api, next(count for model, count in DELTAS.items() if model in place))
 
     with ScriptedServer(answer, strict=False) as server:
         pipe.send(server.url)
@@ -120,14 +122,15 @@ SDKS = dict(zip(PROVIDERS, [openai_chat, openai_responses, anthropic, botocore, 
 def cpu_seconds(ask, model, calls=1):
     start = time.process_time()
     for _ in range(calls):
-        assert ask(model) == WORD * (DELTAS if model == "long" else 1)
+        assert ask(model) == WORD * DELTAS[model]
     return (time.process_time() - start) / calls
 
 
 def sample(short, with_history):
-    """Microseconds for a delta, a call, and a call with a long history."""
+    """Microseconds for each of `WORK`."""
     call = cpu_seconds(short, "short", CALLS)
-    seconds = (cpu_seconds(short, "long") - call) / (DELTAS - 1), call, cpu_seconds(with_history, "short", 2)
+    delta = (cpu_seconds(short, "long") - call) / (DELTAS["long"] - 1)
+    seconds = delta, call, cpu_seconds(short, "usual", 5), cpu_seconds(with_history, "short", 2)
     return [each * 1e6 for each in seconds]
 
 
@@ -138,7 +141,9 @@ def measure(url):
         with suppress(ImportError):
             clients[name, "sdk"] = [SDKS[name](url, turns(count)) for count in (1, HISTORY)]
     rounds = [{key: sample(*pair) for key, pair in clients.items()} for _ in range(ROUNDS + 1)][1:]  # one to warm up
-    return {key: [statistics.median(each[key][column] for each in rounds) for column in range(3)] for key in clients}
+    return {
+        key: [statistics.median(each[key][column] for each in rounds) for column in range(len(WORK))] for key in clients
+    }
 
 
 def main():
@@ -154,7 +159,7 @@ def main():
     print(f"Client CPU in microseconds, Python {sys.version.split()[0]}.\n")
     print("| Provider | Cost of | agent_sync | Times Chat Completions | Vendor's SDK | Share of the SDK's |")
     print("|---|---|--:|--:|--:|--:|")
-    for column, work in enumerate(["a delta", "a call", f"a call with {HISTORY:,} messages"]):
+    for column, work in enumerate(WORK):
         for name in PROVIDERS:
             own, sdk = costs[name, "ours"][column], costs.get((name, "sdk"))
             peer = f"{sdk[column]:,.1f} | {own / sdk[column]:.2f}" if sdk else "not installed | "

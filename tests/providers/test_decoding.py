@@ -262,8 +262,15 @@ BOTH = {"type": "response.completed", "response": {"output": [item("", "one", A)
         [item("done", "one", A, output_index=0), item("done", "two", B, output_index=1), COMPLETED],
         [item("added", "one", "", output_index=0), more(A[:3], output_index=0), BOTH],
         [BOTH],
+        [
+            item("added", "one", "", output_index=0),
+            more(A, output_index=0),
+            item("added", "two", "", output_index=0),
+            more(B, output_index=0),
+            COMPLETED,
+        ],
     ],
-    ids=["interleaved", "no output_index", "no deltas", "some deltas", "only at the end"],
+    ids=["interleaved", "no output_index", "no deltas", "some deltas", "only at the end", "one index"],
 )
 def test_responses_calls_are_read_once_wherever_they_come(server, events):
     assert calls_in(answer_to(server, "openai", sse(*events))) == [("one", {"a": 1}), ("two", {"b": 2})]
@@ -299,3 +306,7 @@ def test_server_side_tools_and_unknown_events_are_not_ours(server):
 def test_gemini_as_one_json_array(server):
     parts = [{"candidates": [{"content": {"parts": [{"text": text}]}}]} for text in ("Hel", "lo")]
     assert answer_to(server, "gemini", as_json([*parts, {"candidates": [{"finishReason": "STOP"}]}])).text == "Hello"
+
+
+def test_a_whole_gemini_body_needs_no_finish_reason(server):
+    assert answer_to(server, "gemini", as_json({"candidates": [{"content": {"parts": [{"text": "Hi"}]}}]})).text == "Hi"

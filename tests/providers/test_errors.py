@@ -85,6 +85,7 @@ CASES = [
         ContextOverflowError,
         False,
     ),
+    ("groq", sse({"choices": [], "x_groq": {"error": "No."}}), ProviderError, False),
     ("vllm", [b"event: error\ndata: No.\n\n"], ProviderError, False),
     ("anthropic", as_json(anthropic_error("overloaded_error"), 529), ProviderError, True),
     ("anthropic", sse(anthropic_error("overloaded_error")), ProviderError, True),

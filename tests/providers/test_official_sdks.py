@@ -138,9 +138,11 @@ def test_openai_reads_chat_completions(server, monkeypatch):
     monkeypatch.setenv("OPENAI_PROJECT_ID", "proj-1")
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: red\nX-Cost-Centre: 7")
     server.script(TURN)
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="scripted-key") as client:
-        with client.chat.completions.stream(model="m", messages=HI) as stream:
-            message = stream.get_final_completion().choices[0].message
+    with (
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="scripted-key") as client,
+        client.chat.completions.stream(model="m", messages=HI) as stream,
+    ):
+        message = stream.get_final_completion().choices[0].message
     assert (message.content, message.tool_calls[0].function.name) == ("Hello", "add")
     theirs, ours = same_call(server, "openai-chat", "authorization")
     assert all(
@@ -151,9 +153,11 @@ def test_openai_reads_chat_completions(server, monkeypatch):
 def test_openai_reads_responses(server):
     openai = pytest.importorskip("openai")
     server.script(TURN)
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="scripted-key") as client:
-        with client.responses.stream(model="m", input="Hi") as stream:
-            response = stream.get_final_response()
+    with (
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="scripted-key") as client,
+        client.responses.stream(model="m", input="Hi") as stream,
+    ):
+        response = stream.get_final_response()
     assert (response.output_text, response.output[-1].name) == ("Hello", "add")
     same_call(server, "openai", "authorization")
 
@@ -170,9 +174,11 @@ def test_anthropic_reads_messages(server, monkeypatch):
     anthropic = pytest.importorskip("anthropic")
     monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", "a-token")
     server.script(TURN)
-    with anthropic.Anthropic(base_url=server.url) as client:
-        with client.messages.stream(model="m", max_tokens=9, messages=HI) as stream:
-            thinking, text, use = stream.get_final_message().content
+    with (
+        anthropic.Anthropic(base_url=server.url) as client,
+        client.messages.stream(model="m", max_tokens=9, messages=HI) as stream,
+    ):
+        thinking, text, use = stream.get_final_message().content
     assert (thinking.thinking, text.text, use.input) == ("Hm.", "Hello", {"a": 1, "b": 2})
     version = server.requests[0].headers["anthropic-version"]
     assert (

@@ -86,6 +86,7 @@ def test_the_token_limit_and_a_temperature_of_zero_are_sent(server, name, field)
         ("openai", "m", {"reasoning": "hard"}, "one of none, minimal"),
         ("openai", "m", {"temperature": "0.2"}, "temperature must be a small number"),
         ("openai", "m", {"top_p": float("nan")}, "top_p must be a small number"),
+        ("gemini", "m", {"stop": 5}, "text or a list of texts"),
         ("openai", "m", {"seed": 1}, "seed is not a model setting.*extra_body"),
         ("openai", "m", {"extra_body": "{}"}, "must be a dict"),
         ("gemini", "m", {"cache": "1h"}, "leave out cache"),

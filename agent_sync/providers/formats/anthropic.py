@@ -73,7 +73,7 @@ class AnthropicMessages(WireFormat):
         tools = [present(name=t.name, description=t.description, input_schema=t.parameters) for t in request.tools]
         messages: list[Json] = [
             {"role": "assistant" if is_assistant else "user", "content": blocks}
-            for is_assistant, blocks in turns(request.messages, _encode_message)
+            for is_assistant, blocks in turns(request.messages, _encode_part, _encode_message)
         ]
         if settings.cache is not False:  # one prefix that all conversations share, and one for this conversation
             for block in (*(system or tools)[-1:], messages[-1]["content"][-1]):

@@ -176,7 +176,7 @@ class _Encoder:
         messages = self._messages if "claude" in self._model else with_tool_media_as_user_turns(self._messages)
         return [
             {"role": "assistant" if is_assistant else "user", "content": blocks}
-            for is_assistant, blocks in turns(messages, self._blocks, self._needs_own_turn)
+            for is_assistant, blocks in turns(messages, lambda text: {"text": text}, self._blocks, self._needs_own_turn)
         ]
 
     def _needs_own_turn(self, message: UserMessage) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from agent_sync.chunks import Chunk, Finish, ReasoningDelta, TextDelta, ToolCallDelta, UsageReport
@@ -59,6 +59,9 @@ class ChatCompletions(WireFormat):
     cached_models: tuple[str, ...] = ()
     """Prefixes of the models that cache only if asked."""
 
+    def __post_init__(self) -> None:
+        self._allowed_ids = re.compile(self.call_id_pattern)
+
     def check(self, model: str, settings: ModelSettings) -> None:
         if not model.startswith(self.cached_models):
             super().check(model, settings)
@@ -110,22 +113,29 @@ class ChatCompletions(WireFormat):
         )
 
     def _encode_messages(self, request: ModelRequest) -> list[Json]:
-        alternate, ids = self.alternate_roles, re.compile(self.call_id_pattern)
+        alternate = self.alternate_roles
+        ids: dict[str, str] = {}
         encoded: list[Json] = []
         previous, has_system = "", False
-        for message in with_tool_media_as_user_turns(request.messages):
+        message: Any  # narrowing by `message.role` would cost a lookup in each branch
+        for message in request.messages:
             role = message.role
             item: Json = {"role": role, "content": message.text}
             if role == "user":
-                if message.media:  # type: ignore[union-attr]
-                    item["content"] = [_encode_part(part) for part in split_parts(message)]  # type: ignore[arg-type]
+                if message.media:
+                    item["content"] = [_encode_part(part) for part in split_parts(message)]
                 if alternate and previous == "tool":
-                    encoded.append({"role": "assistant", "content": BRIDGE.text})
-            elif message.role == "assistant":
-                if message.tool_calls or message.replay:
-                    item |= self._encode_calls_and_reasoning(message, ids)
-            elif message.role == "tool":
-                item["tool_call_id"] = portable_id(message.tool_call_id, ids)
+                    encoded.append({"role": "assistant", "content": BRIDGE})
+            elif role == "assistant":
+                if message.tool_calls:
+                    self._add_calls(item, message, ids)
+                if message.replay:
+                    _add_replay(item, message, message.replay)
+            elif role == "tool":
+                if message.media:  # rare, so other transcripts are spared this pass
+                    moved = list(with_tool_media_as_user_turns(request.messages))
+                    return self._encode_messages(replace(request, messages=moved))
+                item["tool_call_id"] = ids.get(call_id := message.tool_call_id, call_id)
             elif alternate:
                 has_system = True
                 continue
@@ -134,36 +144,22 @@ class ChatCompletions(WireFormat):
             encoded.append(item)
             previous = role
         if lacks_question(request):
-            encoded.append({"role": "user", "content": GO_ON.text})
+            encoded.append({"role": "user", "content": GO_ON})
         if alternate and encoded[0]["role"] == "assistant":
-            encoded.insert(0, {"role": "user", "content": OPENING.text})
+            encoded.insert(0, {"role": "user", "content": OPENING})
         if system := system_text(request) if has_system else request.instructions:
             encoded.insert(0, {"role": "system", "content": system})
         return encoded
 
-    def _encode_calls_and_reasoning(self, message: AssistantMessage, ids: re.Pattern[str]) -> Json:
-        replay = message.replay or {}
-        fields: Json = dict(replay.get("fields", ()))
-        if message.tool_calls:
-            fields["content"] = message.text or None
-            fields["tool_calls"] = calls = [
-                {
-                    "id": portable_id(call.id, ids),
-                    "type": "function",
-                    "function": {"name": portable_name(call.name), "arguments": encode_json(call.arguments).decode()},
-                }
-                for call in message.tool_calls
-            ]
-            for call, extra in zip(calls, replay.get("calls", ()), strict=False):
-                call |= extra
-            if self.demands_reasoning:
-                fields["reasoning_content"] = message.reasoning
-        if (name := replay.get("reasoning_in")) == "content":
-            thinking = {"type": "thinking", "thinking": [_encode_part(message.reasoning)]}
-            fields["content"] = _join_content([thinking], message.text)
-        elif name:
-            fields[name] = message.reasoning
-        return fields
+    def _add_calls(self, item: Json, message: AssistantMessage, ids: dict[str, str]) -> None:
+        item["content"] = item["content"] or None
+        calls = item["tool_calls"] = []
+        for call in message.tool_calls:
+            ids[call.id] = call_id = portable_id(call.id, self._allowed_ids)
+            function = {"name": portable_name(call.name), "arguments": encode_json(call.arguments).decode()}
+            calls.append({"id": call_id, "type": "function", "function": function})
+        if self.demands_reasoning:
+            item["reasoning_content"] = message.reasoning
 
     def decode_stream(self, body: Iterator[bytes]) -> Iterator[Chunk]:
         answer = _Answer()
@@ -193,6 +189,17 @@ class ChatCompletions(WireFormat):
             raise ProviderError("The answer has no choices; check that base_url serves Chat Completions.")
         yield from answer.read(payload, "message")
         yield answer.finish()
+
+
+def _add_replay(item: Json, message: AssistantMessage, replay: Json) -> None:
+    item |= replay.get("fields", {})
+    for call, fields in zip(item.get("tool_calls", ()), replay.get("calls", ()), strict=False):
+        call |= fields
+    if (name := replay.get("reasoning_in")) == "content":
+        thinking = {"type": "thinking", "thinking": [_encode_part(message.reasoning)]}
+        item["content"] = _join_content([thinking], message.text)
+    elif name:
+        item[name] = message.reasoning
 
 
 def _encode_part(part: str | Media) -> Json:
@@ -246,7 +253,10 @@ class _Answer:
         self._fields: Json = {}
 
     def read(self, payload: Json, key: str) -> Iterator[Chunk]:
-        usage = payload.get("usage") or (payload.get("x_groq") or {}).get("usage")
+        groq = payload.get("x_groq") or {}
+        if groq.get("error"):
+            raise stream_error(groq)
+        usage = payload.get("usage") or groq.get("usage")
         if choices := payload.get("choices"):
             choice = choices[0]
             if delta := choice.get(key):

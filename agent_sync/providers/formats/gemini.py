@@ -73,7 +73,9 @@ class Gemini(WireFormat):
             systemInstruction=system and {"parts": [{"text": system}]},
             contents=[
                 {"role": "model" if is_assistant else "user", "parts": parts}
-                for is_assistant, parts in turns(messages, _Encoder(signs=not is_old).parts, lambda message: True)
+                for is_assistant, parts in turns(
+                    messages, _encode_part, _Encoder(signs=not is_old).parts, lambda message: True
+                )
             ],
             tools=tools and [{"functionDeclarations": tools}],
             toolConfig={"functionCallingConfig": {"mode": "NONE"}} if tools and not request.allow_tools else None,
@@ -89,11 +91,13 @@ class Gemini(WireFormat):
         )
 
     def decode_stream(self, body: Iterator[bytes]) -> Iterator[Chunk]:
-        return _decode(json_events(body))
+        return _decode(json_events(body), {})
 
     def decode_whole(self, payload: Any) -> Iterator[Chunk]:
-        payloads = payload if isinstance(payload, list) else [payload]  # a proxy may drop `alt=sse`
-        return _decode(checked(each, "candidates", "promptFeedback", "usageMetadata") for each in payloads)
+        if isinstance(payload, list):  # a stream, from a proxy that dropped `alt=sse`
+            return _decode((checked(each, "candidates", "promptFeedback", "usageMetadata") for each in payload), {})
+        checked(payload, "candidates", "promptFeedback")
+        return _decode([payload], {"finishReason": "STOP"} if payload.get("candidates") else {})
 
 
 def _encode_effort(effort: str, is_old: bool) -> Json:
@@ -114,7 +118,7 @@ class _Encoder:
 
     def parts(self, message: UserMessage | AssistantMessage | ToolResultMessage) -> list[Json]:
         if message.role == "user":
-            return [_encode_part(part) for part in split_parts(message)] if message.media else [{"text": message.text}]
+            return [_encode_part(part) for part in split_parts(message)]
         if message.role == "assistant":
             parts = [self._piece(value, fields) for value, fields in pieces(message)]
             if message.tool_calls and self._signs:
@@ -151,10 +155,10 @@ def _signature(part: Json) -> Json:
     return {"thoughtSignature": part["thoughtSignature"]} if part.get("thoughtSignature") else {}
 
 
-def _decode(payloads: Iterable[Json]) -> Iterator[Chunk]:
+def _decode(payloads: Iterable[Json], ending: Json) -> Iterator[Chunk]:
+    """`ending` stands until a candidate brings a finish reason; a stream has none to begin with."""
     layout, calls = Layout(), 0
     usage: Json = {}
-    ending: Json = {}
     for payload in payloads:
         if counts := payload.get("usageMetadata"):
             if not usage:  # each event has provisional counts; the first serve a cancelled call

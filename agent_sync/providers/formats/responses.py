@@ -104,7 +104,7 @@ def _encode_input(request: ModelRequest) -> list[Json]:
         else:
             items.append(_message(message.role, message.text))
     if lacks_question(request):
-        items.append(_message("user", GO_ON.text))
+        items.append(_message("user", GO_ON))
     return items
 
 
@@ -202,7 +202,7 @@ class _Answer:
         yield Finish(stop_reason, _replay(items))
 
     def _read_call(self, key: object, item: Json, is_done: bool) -> Iterator[Chunk]:
-        if key not in self._positions:
+        if not is_done or key not in self._positions:
             self._positions[key] = self._positions[item.get("id") or key] = len(self._arguments)
             self._arguments.append([])
             yield ToolCallDelta(self._positions[key], as_text(item.get("call_id")), as_text(item["name"]))

@@ -5,17 +5,17 @@ from __future__ import annotations
 import re
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
 from hashlib import sha256
 from typing import Any
 
-from agent_sync.messages import AssistantMessage, Media, Message, UserMessage
+from agent_sync.messages import Media, Message, UserMessage
 from agent_sync.providers.model import ModelRequest
 from agent_sync.providers.wire import Json
 
-OPENING = UserMessage.trusted(text="(The conversation begins.)")
-BRIDGE = AssistantMessage.trusted(text="(no reply yet)")
-GO_ON = UserMessage.trusted(text="Continue.")
+# Turns that a strict server needs and the transcript lacks.
+OPENING = "(The conversation begins.)"
+BRIDGE = "(no reply yet)"
+GO_ON = "Continue."
 
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
@@ -33,30 +33,36 @@ def lacks_question(request: ModelRequest) -> bool:
 
 def turns(
     messages: Iterable[Message],
+    text_block: Callable[[str], Json],
     blocks_of: Callable[[Any], list[Json]],
     needs_own_turn: Callable[[UserMessage], bool] = lambda message: False,
 ) -> Iterator[tuple[bool, list[Json]]]:
     """Alternating turns, the first and last the user's: whether each is the assistant's, and its blocks.
 
-    Tool results are the user's. A user message joins their turn unless it `needs_own_turn`.
+    `blocks_of` encodes a message that is more than text. Tool results are the user's, and a user message joins
+    their turn unless it `needs_own_turn`.
     """
     blocks: list[Json] = []
     is_assistant = has_results = False
+    message: Any
     for message in messages:
         role = message.role
         if role == "system":
             continue
         if (role == "assistant") != is_assistant:
-            yield is_assistant, blocks or blocks_of(OPENING)
+            yield is_assistant, blocks or [text_block(OPENING)]
             blocks, is_assistant, has_results = [], not is_assistant, role == "tool"
-        elif has_results and message.role == "user" and needs_own_turn(message):
-            yield from ((False, blocks), (True, blocks_of(BRIDGE)))
+        elif has_results and role == "user" and needs_own_turn(message):
+            yield from ((False, blocks), (True, [text_block(BRIDGE)]))
             blocks, has_results = [], False
-        blocks += blocks_of(message)
+        if role == "tool" or (message.tool_calls or message.replay if is_assistant else message.media):
+            blocks += blocks_of(message)
+        else:
+            blocks.append(text_block(message.text))
     if is_assistant:
         yield True, blocks
         blocks = []
-    yield False, blocks or blocks_of(GO_ON)
+    yield False, blocks or [text_block(GO_ON)]
 
 
 def with_tool_media_as_user_turns(messages: Iterable[Message]) -> Iterator[Message]:
@@ -88,9 +94,6 @@ def portable_id(call_id: str, allowed: re.Pattern[str] = _PORTABLE_ID) -> str:
 
 def portable_name(name: str) -> str:
     """A called tool's name. A model may have made up one that would get every later request refused."""
-    return _portable_name(name[:64])
-
-
-@lru_cache(maxsize=1024)
-def _portable_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", name) or "unnamed"
+    if name.isidentifier() and name.isascii():
+        return name[:64]
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name[:64]) or "unnamed"
