@@ -6,9 +6,10 @@ Method
   system, and its peak resident memory. The garbage collector is left on.
 - The server compares the text and images of every request with what should have been sent, and counts its tools; the
   client compares every answer. On rows with many streams, no text is sent until all are open.
-- A sample repeats the work for at least 0.15 s. The first is a warm-up; then the clients take turns, in an order that
-  reverses each round, and the median is shown. A slow cell stops at three samples. On the rows that begin at process
-  start, each sample is a new process, with bytecode cached.
+- A sample repeats the work for at least 0.1 s. The first is a warm-up; then the clients take turns, in an order that
+  reverses each round, and the median is shown. A slow cell stops once its samples have taken 4.5 s, so with 1,000
+  streams a peer may have only one. On the rows that begin at process start, each sample is a new process, with bytecode
+  cached.
 - Agents, clients, tools and histories are made beforehand, in each SDK's own form. Images start as bytes for all.
 - Every client streams on the wire, as we always do so that a server notices a hang-up. One row shows what the others
   save by not streaming. On rows with `stream`, `start` or many deltas the caller is handed each delta; on the rest only

@@ -7,8 +7,7 @@ from time import monotonic
 
 from tests.benchmarks.processes import Child, ChildError, certificates
 
-_LEAST_REPEATS = 3
-_ENOUGH_SECONDS = 3
+_ENOUGH_SECONDS = 4.5
 
 
 @contextmanager
@@ -51,9 +50,9 @@ def _samples(client, work, url):
         yield sample
     with start() as worker:
         yield worker.ask()
-        count, spent = 0, 0
-        while count < _LEAST_REPEATS or spent < _ENOUGH_SECONDS:
+        spent = 0
+        while spent < _ENOUGH_SECONDS:
             began = monotonic()
             sample = worker.ask()
-            count, spent = count + 1, spent + monotonic() - began
+            spent += monotonic() - began
             yield sample

@@ -10,7 +10,7 @@ import time
 from tests.benchmarks import clients
 from tests.benchmarks.work import Work
 
-SAMPLE_SECONDS = 0.15
+SAMPLE_SECONDS = 0.1
 _CO_COROUTINE = 0x80
 
 
