@@ -120,7 +120,7 @@ class SQLiteStore(Store):
         return StoredDataError(f"Cannot open {self.path}: {why}.")
 
     def _connect(self) -> sqlite3.Connection:
-        db = sqlite3.connect(self.path, self._timeout, isolation_level="IMMEDIATE", check_same_thread=False)
+        db = sqlite3.connect(self.path, timeout=self._timeout, isolation_level="IMMEDIATE", check_same_thread=False)
         try:
             application_id, version, tables = db.execute(_IDENTIFY).fetchone()
             if (application_id, version, tables) == (0, 0, 0):

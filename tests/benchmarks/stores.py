@@ -1,9 +1,11 @@
 """What saving, opening and tracing cost: `python -m tests.benchmarks.stores`.
 
 Each figure is a median of samples taken in turn. Rows for openai-agents and OpenTelemetry need those packages.
+The collector stays on, but leaves out the benchmark's own heap, whose size would otherwise decide the cost of opening.
 """
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -73,7 +75,7 @@ def our_save(store, length):
 def our_open(store, length):
     agent = Agent(ScriptedModel())
     id = Conversation(agent, messages=history(length), store=store).id
-    return timed(lambda: Conversation(agent, store=store, id=id), times=10_000 // length)
+    return timed(lambda: Conversation(agent, store=store, id=id), process_time, times=10_000 // length)
 
 
 def peer_session(path, length, loop):
@@ -101,7 +103,7 @@ def peer_save(path, length, loop):
 
 def peer_open(path, length, loop):
     session = peer_session(path, length, loop)
-    return timed(lambda: loop.run_until_complete(session.get_items()), times=10_000 // length)
+    return timed(lambda: loop.run_until_complete(session.get_items()), process_time, times=10_000 // length)
 
 
 def print_stores(folder, loop):
@@ -112,7 +114,8 @@ def print_stores(folder, loop):
         name, path = "openai-agents SQLiteSession (plain dicts)", f"{folder}/peer.db"
         saves[name] = [peer_save(path, n, loop) for n in (10, 10_000)]
         opens[name] = [peer_open(path, n, loop) for n in (1000, 10_000)]
-    print("| Store | Save a turn at 10 messages | at 10,000 | Ratio | Open 1,000 | Open 10,000 | Ratio |")
+    gc.freeze()
+    print("| Store | Save a turn at 10 messages | at 10,000 | Ratio | CPU to open 1,000 | 10,000 | Ratio |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for name in saves:
         pairs = medians(saves[name], 150), medians(opens[name], 11)
