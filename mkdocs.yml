@@ -1,5 +1,8 @@
 site_name: agent_sync
 theme: readthedocs
+validation:
+  links:
+    not_found: info  # pages link to the examples; tests/test_docs.py checks every link
 nav:
   - index.md
   - Core:

@@ -1,4 +1,4 @@
-"""A shop's assistant. It follows a script unless CHAT_MODEL names a model, such as openai:gpt-5-mini."""
+"""A shop's assistant. It follows a script unless AGENT_SYNC_MODEL names a model, such as openai:gpt-5-mini."""
 
 import os
 import re
@@ -25,7 +25,7 @@ def refund(order_id: str, reason: str) -> str:
 
 def make_agent(*plugins: Plugin) -> Agent:
     return Agent(
-        os.environ.get("CHAT_MODEL") or ScriptedModel(_scripted_reply),
+        os.environ.get("AGENT_SYNC_MODEL") or ScriptedModel(_scripted_reply),
         name="shop",
         instructions="You help the customers of a tea shop. Be brief, and write plain text.",
         tools=[find_order, refund],

@@ -27,7 +27,7 @@ def data_of(response):
 @pytest.fixture
 def url(server, tmp_path):
     with RedisServer() as redis:
-        env = {"CHAT_REDIS_URL": redis.url, "CHAT_DATA": str(tmp_path), "CHAT_MODEL": "openai-chat:scripted"}
+        env = {"CHAT_REDIS_URL": redis.url, "CHAT_DATA": str(tmp_path), "AGENT_SYNC_MODEL": "openai-chat:scripted"}
         env |= {"OPENAI_BASE_URL": f"{server.url}/v1"}
         command = [sys.executable, "-m", "celery", *WORKER.split()]
         # Only the worker has a key, so no answer can come from a web process.

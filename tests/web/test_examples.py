@@ -60,7 +60,7 @@ def chat(request, tmp_path_factory):
     with ScriptedServer() as model:
         env = {
             "CHAT_DATA": str(tmp_path_factory.mktemp("chat")),
-            "CHAT_MODEL": "openai-chat:scripted",
+            "AGENT_SYNC_MODEL": "openai-chat:scripted",
             "OPENAI_BASE_URL": f"{model.url}/v1",
             "OPENAI_API_KEY": "scripted-key",
         }
@@ -180,7 +180,7 @@ def test_a_bad_message_is_a_bad_request(chat, body):
 @pytest.mark.parametrize("name", CHATS)
 def test_the_built_in_script_shows_every_feature(context, tmp_path, name):
     """With SCREENSHOTS set to a folder, it also leaves pictures there."""
-    with example_server(name, {"CHAT_DATA": str(tmp_path), "CHAT_MODEL": ""}) as (port, _):
+    with example_server(name, {"CHAT_DATA": str(tmp_path), "AGENT_SYNC_MODEL": ""}) as (port, _):
         page = Chat(f"http://127.0.0.1:{port}", None).open(context)
         for text, shown in [
             ("Where is my order A-1042?", "delivered on Tuesday."),
@@ -204,7 +204,7 @@ def test_one_command_starts_it(tmp_path, name):
     command = {"flask": "flask --app examples.flask_chat.app run", "django": "examples.django_chat"}[name]
     pytest.importorskip("cachelib" if name == "flask" else "django")
     port = free_port()
-    env = {"CHAT_DATA": str(tmp_path), "CHAT_MODEL": "", "FLASK_RUN_PORT": str(port), "PORT": str(port)}
+    env = {"CHAT_DATA": str(tmp_path), "AGENT_SYNC_MODEL": "", "FLASK_RUN_PORT": str(port), "PORT": str(port)}
     with serving([sys.executable, "-m", *command.split()], port, env):
         url = f"http://127.0.0.1:{port}"
         answer = Chat(url, None).client().post(f"{url}/chat", json={"run_id": "1", "text": "My order?"})

@@ -125,7 +125,7 @@ def test_only_a_stream_is_shown(kernel):
 def test_the_example_runs_with_an_interrupt(running_kernel):
     notebook = json.loads((ROOT / "examples/notebook.ipynb").read_text())
     cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
-    running_kernel.run("import os; os.environ.pop('CHAT_MODEL', None)")
+    running_kernel.run("import os; os.environ.pop('AGENT_SYNC_MODEL', None)")
     ran = [running_kernel.run(cell, "Warm the pot" if "every detail" in cell else None) for cell in cells]
     assert [error for _, error in ran if error] == ["KeyboardInterrupt"]
     whole = ran[-1][0][-1]["data"]["text/html"]
