@@ -1,7 +1,8 @@
 """What each wire format costs the client, beside Chat Completions and beside the vendor's own SDK.
 
 Run as `python -m tests.benchmarks.formats`. Figures are the CPU time of all this process's threads, the median of
-rounds in which every client takes its turn. The server is in another process. An SDK that is missing is left out.
+rounds in which every client takes its turn. The server is in another process, and writes each answer at once, so that
+how reads happen to be batched does not decide the result. An SDK that is missing is left out.
 """
 
 import multiprocessing
@@ -29,7 +30,7 @@ def serve(pipe):
     @cache
     def reply(api, deltas):
         output, ending = FORMATS[api].frames(say(*[WORD] * deltas), 1)
-        return Reply(raw=output + ending)
+        return Reply(raw=[b"".join(output + ending)])
 
     def answer(request):
         place = request.path + request.body.get("model", "")

@@ -310,3 +310,12 @@ def test_gemini_as_one_json_array(server):
 
 def test_a_whole_gemini_body_needs_no_finish_reason(server):
     assert answer_to(server, "gemini", as_json({"candidates": [{"content": {"parts": [{"text": "Hi"}]}}]})).text == "Hi"
+
+
+def test_the_parts_of_a_reasoning_summary_are_paragraphs(server):
+    events = [
+        {"type": f"response.reasoning_summary_{kind}", "summary_index": index, "delta": text}
+        for index, text in enumerate(["One.", "Two."])
+        for kind in ("part.added", "text.delta")
+    ]
+    assert answer_to(server, "openai", sse(*events, COMPLETED)).reasoning == "One.\n\nTwo."

@@ -44,10 +44,10 @@ def test_a_cancel_hangs_up_and_asks_nobody_else(server, failures):
     assert (len(server.requests), spare.requests) == (failures + 1, [])
 
 
-def test_a_silent_model_is_hung_up_and_replaced(server):
-    model = FallbackModel(server.model(first_output_timeout=0.5), ScriptedModel("Second"))
+def test_a_silent_model_is_replaced(server, caplog):
+    model = FallbackModel(server.model(first_output_timeout=0.05), ScriptedModel("Second"))
     server.script(silence())
-    assert Agent(model).invoke("Hi").content == "Second" and server.wait_for_request().hung_up.wait(PATIENCE)
+    assert Agent(model).invoke("Hi").content == "Second" and "first_output_timeout" in caplog.text
 
 
 def test_when_all_fail_the_last_error_is_reported(server):

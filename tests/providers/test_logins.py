@@ -361,3 +361,25 @@ def test_a_cancel_does_not_wait_for_a_refresh(server, name, options):
     assert (result.status, result.usage.total_tokens) == ("cancelled", 0) and not returned.is_set()
     release.set()
     assert returned.wait(PATIENCE) and server.requests == []
+
+
+@pytest.mark.parametrize("key", ["two\nlines-secret", "clé-secret", lambda: b"bytes-secret"])
+def test_a_malformed_key_is_refused_unseen(server, key):
+    with pytest.raises(AuthenticationError, match=r"copy it again|must return text") as caught:
+        sent(server, "anthropic", api_key=key)
+    assert "secret" not in str(caught.value) and server.requests == []
+
+
+def test_secrets_in_the_address_are_sent_and_never_shown(server):
+    server.script(refuse(400, "Saw dXNlcjpwQHNz and query-secret."))
+    provider = server.provider(
+        api_key=None, base_url=server.url.replace("//", "//user:p%40ss@") + "/v1?key=query-secret"
+    )
+    with pytest.raises(ProviderError, match=r"Saw \*\*\* and \*\*\*"):
+        provider.complete(model="m", messages=HI)
+    request = server.requests[0]
+    assert (request.path, request.headers["authorization"]) == (
+        "/v1/chat/completions?key=query-secret",
+        "Basic dXNlcjpwQHNz",
+    )
+    assert repr(provider) == f"<Provider openai-compatible at {server.url}/v1>"

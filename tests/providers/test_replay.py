@@ -247,3 +247,13 @@ def test_a_replay_of_version_1_is_still_sent(server):
 @each_signing
 def test_a_plain_answer_stores_no_replay(server, name):
     assert answer_to(server, name, Reply(["Hi"], [("add", "{}")])).replay is None
+
+
+def test_gemini_gets_back_signed_thoughts_and_parts_that_are_not_ours(server):
+    parts = [
+        {"text": "Hm.", "thought": True, "thoughtSignature": "AAAA"},
+        {"executableCode": {"code": "1"}},
+        {"text": "1"},
+    ]
+    reply = as_json({"candidates": [{"content": {"parts": [{"text": "Unsigned.", "thought": True}, *parts]}}]})
+    assert sent_back(server, "gemini", reply)["contents"][1]["parts"] == parts

@@ -70,7 +70,8 @@ class BedrockConverse(WireFormat):
         schema = schemas.for_claude(request.output_schema or {}) if has_schema_mode else None
         text = system_text(request if schema else schemas.with_schema_in_instructions(request))
         system: list[Json] = [{"text": text}] if text else []
-        messages = _Encoder(model, request.messages).encode()
+        encoder = _Encoder(model, request.messages)
+        messages = encoder.encode()
         if _is_cached(model) if settings.cache is None else settings.cache:
             last = messages[-1]["content"]
             # Only Claude takes a cache point after a tool result, and none does after a document.
@@ -84,7 +85,7 @@ class BedrockConverse(WireFormat):
         return present(
             system=system,
             messages=messages,
-            toolConfig=present(tools=_encode_tools(request)),
+            toolConfig=present(tools=_encode_tools(request, encoder.called)),
             inferenceConfig=present(
                 maxTokens=traits.max_tokens(settings) if has_budget else settings.max_tokens,
                 temperature=settings.temperature,
@@ -153,10 +154,9 @@ def _encode_effort(model: str, settings: ModelSettings, messages: Sequence[Messa
     return own, None if own else effort
 
 
-def _encode_tools(request: ModelRequest) -> list[Json]:
+def _encode_tools(request: ModelRequest, called: set[str]) -> list[Json]:
     tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
     if not tools:  # a history with calls is refused unless there are tools
-        called = {portable_name(c.name) for m in request.messages if m.role == "assistant" for c in m.tool_calls}
         empty = {"type": "object", "properties": {}}
         tools = [(name, "No longer available. Do not call it.", empty) for name in sorted(called)]
     return [
@@ -166,18 +166,16 @@ def _encode_tools(request: ModelRequest) -> list[Json]:
 
 
 class _Encoder:
-    """Encodes the messages of one request."""
+    """Encodes the messages of one request, and notes the tools `called` in them."""
 
     def __init__(self, model: str, messages: Sequence[Message]) -> None:
         self._model, self._messages = model, messages
         self._documents = 0
+        self.called: set[str] = set()
 
     def encode(self) -> list[Json]:
         messages = self._messages if "claude" in self._model else with_tool_media_as_user_turns(self._messages)
-        return [
-            {"role": "assistant" if is_assistant else "user", "content": blocks}
-            for is_assistant, blocks in turns(messages, lambda text: {"text": text}, self._blocks, self._needs_own_turn)
-        ]
+        return turns(messages, lambda text: {"text": text}, self._blocks, self._needs_own_turn)
 
     def _needs_own_turn(self, message: UserMessage) -> bool:
         has_document = any(not media.media_type.startswith("image/") for media in message.media)
@@ -201,8 +199,8 @@ class _Encoder:
         if isinstance(value, str):
             return {"text": value}
         if isinstance(value, ToolCall):
-            call = {"toolUseId": portable_id(value.id), "name": portable_name(value.name), "input": value.arguments}
-            return {"toolUse": call}
+            self.called.add(name := portable_name(value.name))
+            return {"toolUse": {"toolUseId": portable_id(value.id), "name": name, "input": value.arguments}}
         reasoning = value["reasoningContent"].get("reasoningText")
         is_unsigned = reasoning and "signature" not in reasoning
         return None if is_unsigned and re.search(r"claude|deepseek\.r1|^arn:", self._model) else value

@@ -76,9 +76,8 @@ class ChatCompletions(WireFormat):
                 request = schemas.with_schema_in_instructions(request)
                 body["response_format"] = {"type": "json_object"}
             else:
-                spec = (
-                    schemas.for_openai(schema) if self.schema_mode == "strict" else {"name": "output", "schema": schema}
-                )
+                is_strict = self.schema_mode == "strict"
+                spec = schemas.for_openai(schema) if is_strict else {"name": "output", "schema": schema}
                 body["response_format"] = {"type": "json_schema", "json_schema": spec}
         body["messages"] = self._encode_messages(request)
         if stream:
@@ -106,11 +105,11 @@ class ChatCompletions(WireFormat):
     def _encode_effort(self, effort: str) -> Json:
         if self.reasoning_style == "object":
             return {"reasoning": {"effort": effort}}
-        if self.reasoning_style == "thinking" and effort == "none":
+        if self.reasoning_style == "effort":
+            return {"reasoning_effort": effort}
+        if effort == "none":
             return {"thinking": {"type": "disabled"}}
-        return {"reasoning_effort": effort} | (
-            {"thinking": {"type": "enabled"}} if self.reasoning_style == "thinking" else {}
-        )
+        return {"thinking": {"type": "enabled"}, "reasoning_effort": effort}
 
     def _encode_messages(self, request: ModelRequest) -> list[Json]:
         alternate = self.alternate_roles

@@ -66,17 +66,13 @@ class Gemini(WireFormat):
         schema = schemas.for_gemini(request.output_schema) if request.output_schema and has_schema_mode else None
         system = system_text(request if schema else schemas.with_schema_in_instructions(request))
         messages = with_tool_media_as_user_turns(request.messages) if is_old else request.messages
+        encoder = _Encoder(signs=not is_old)
         tools = [
             present(name=t.name, description=t.description, parametersJsonSchema=t.parameters) for t in request.tools
         ]
         return present(
             systemInstruction=system and {"parts": [{"text": system}]},
-            contents=[
-                {"role": "model" if is_assistant else "user", "parts": parts}
-                for is_assistant, parts in turns(
-                    messages, _encode_part, _Encoder(signs=not is_old).parts, lambda message: True
-                )
-            ],
+            contents=turns(messages, _encode_part, encoder.parts, lambda message: True, assistant="model", key="parts"),
             tools=tools and [{"functionDeclarations": tools}],
             toolConfig={"functionCallingConfig": {"mode": "NONE"}} if tools and not request.allow_tools else None,
             generationConfig=present(

@@ -36,13 +36,17 @@ def turns(
     text_block: Callable[[str], Json],
     blocks_of: Callable[[Any], list[Json]],
     needs_own_turn: Callable[[UserMessage], bool] = lambda message: False,
-) -> Iterator[tuple[bool, list[Json]]]:
-    """Alternating turns, the first and last the user's: whether each is the assistant's, and its blocks.
+    *,
+    assistant: str = "assistant",
+    key: str = "content",
+) -> list[Json]:
+    """Alternating turns, the first and last the user's, each with its blocks under `key`.
 
     `blocks_of` encodes a message that is more than text. Tool results are the user's, and a user message joins
     their turn unless it `needs_own_turn`.
     """
     blocks: list[Json] = []
+    found: list[Json] = [{"role": "user", key: blocks}]
     is_assistant = has_results = False
     message: Any
     for message in messages:
@@ -50,19 +54,22 @@ def turns(
         if role == "system":
             continue
         if (role == "assistant") != is_assistant:
-            yield is_assistant, blocks or [text_block(OPENING)]
+            if not blocks:
+                blocks.append(text_block(OPENING))
             blocks, is_assistant, has_results = [], not is_assistant, role == "tool"
+            found.append({"role": assistant if is_assistant else "user", key: blocks})
         elif has_results and role == "user" and needs_own_turn(message):
-            yield from ((False, blocks), (True, [text_block(BRIDGE)]))
             blocks, has_results = [], False
+            found += {"role": assistant, key: [text_block(BRIDGE)]}, {"role": "user", key: blocks}
         if role == "tool" or (message.tool_calls or message.replay if is_assistant else message.media):
             blocks += blocks_of(message)
         else:
             blocks.append(text_block(message.text))
     if is_assistant:
-        yield True, blocks
-        blocks = []
-    yield False, blocks or [text_block(GO_ON)]
+        found.append({"role": "user", key: (blocks := [])})
+    if not blocks:
+        blocks.append(text_block(GO_ON))
+    return found
 
 
 def with_tool_media_as_user_turns(messages: Iterable[Message]) -> Iterator[Message]:
