@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 StopReason = Literal["stop", "tool_use", "length", "refusal", "aborted", "error"]
 
-_set = object.__setattr__
+_set_values, _set_names, _set_extra, _set_private = (
+    vars(BaseModel)[slot].__set__
+    for slot in ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
+)
 
 
 class Frozen(BaseModel):
@@ -26,10 +29,11 @@ class Frozen(BaseModel):
     def trusted(cls, **fields: Any) -> Self:
         """Build from values known to be valid, several times faster than `model_construct`."""
         self = object.__new__(cls)
-        _set(self, "__dict__", _defaults(cls) | fields)
-        _set(self, "__pydantic_fields_set__", set(fields))
-        _set(self, "__pydantic_extra__", None)
-        _set(self, "__pydantic_private__", None)
+        defaults, names = _fields_of(cls)
+        _set_values(self, defaults | fields)
+        _set_names(self, names)  # shared, since a frozen model never changes it
+        _set_extra(self, None)
+        _set_private(self, None)
         return self
 
     def replace(self, **changes: Any) -> Self:
@@ -38,8 +42,8 @@ class Frozen(BaseModel):
 
 
 @cache
-def _defaults(model: type[Frozen]) -> dict[str, Any]:
-    return {name: field.default for name, field in model.model_fields.items()}
+def _fields_of(model: type[Frozen]) -> tuple[dict[str, Any], set[str]]:
+    return {name: field.default for name, field in model.model_fields.items()}, set(model.model_fields)
 
 
 class Usage(Frozen):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import queue
 import socket
 import sys
+from collections import deque
 from contextvars import ContextVar
 from functools import cache, partial
 from time import monotonic
@@ -55,28 +56,37 @@ def _hook(manager: PoolManager) -> PoolManager:
 
 @cache
 def _hooked_pool(pool: type[HTTPConnectionPool]) -> Any:
-    if pool.QueueCls is _IdleConnections:
+    if issubclass(pool.ConnectionCls, _Connection):
         return pool
     connection = type(pool.ConnectionCls.__name__, (_Connection, pool.ConnectionCls), {})
     return type(pool.__name__, (pool,), {"ConnectionCls": connection, "QueueCls": _IdleConnections})
 
 
-class _IdleConnections(queue.LifoQueue[Any]):
-    def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        # The line lets go before the connection can be taken by another run.
-        if item is not None and item.line is not None:
-            line, item.line = item.line, None
-            if not line.let_go():
-                item.close()
-            item.idle_since = monotonic()
-        super().put(item, block, timeout)
+class _IdleConnections:
+    """A pool's queue, with no lock and no fixed size: it holds as many connections as were lately in use at once."""
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        item = super().get(block, timeout)
+    def __init__(self, maxsize: int) -> None:
+        self._idle: deque[_Connection] = deque()
+
+    def put(self, connection: _Connection | None, block: bool = True) -> None:
+        if connection is None:
+            return
+        # The line lets go before the connection can be taken by another run.
+        line, connection.line = connection.line, None
+        if line is not None and not line.let_go():
+            return connection.close()
+        connection.idle_since = monotonic()
+        self._idle.append(connection)
+
+    def get(self, block: bool = True, timeout: float | None = None) -> _Connection:
         # A NAT forgets an idle connection without telling either end, and a request on it would only time out.
-        if item is not None and monotonic() - item.idle_since > MAX_IDLE_SECONDS:
-            item.close()
-        return item
+        stale = monotonic() - MAX_IDLE_SECONDS
+        try:
+            while self._idle[0].idle_since < stale:
+                self._idle.popleft().close()
+            return self._idle.pop()
+        except IndexError:
+            raise queue.Empty from None
 
 
 class _Connection(HTTPConnection):

@@ -31,7 +31,6 @@ MAX_RESPONSE_BYTES = 256 * 2**20
 NETWORK_ERRORS = (OSError, HTTPError, HTTPException)  # every error of requests is an OSError
 
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
-_POOL_SIZE = 256
 _DRAIN_SECONDS = 0.05
 _NO_TIMEOUT = Timeout(connect=None, read=None)  # the line times the connect, and the watchdog the rest
 
@@ -97,7 +96,7 @@ class _OriginAdapter(HangUpAdapter):
     """Serves one origin, so its pool is looked up once, and shares a TLS context that costs 18 ms to load."""
 
     def __init__(self, origin: tuple[str, str], proxy: str | None, ca_bundle: str) -> None:
-        super().__init__(pool_maxsize=_POOL_SIZE)
+        super().__init__()
         self._ca_bundle = ca_bundle
         self._proxies = {"all": proxy} if proxy else {}
         self._path_start = len("://".join(origin))
