@@ -9,9 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
 
 from agent_sync.agent import Agent, History
-from agent_sync.checks import check_seconds
+from agent_sync.checks import check_function, check_seconds
 from agent_sync.conversation.hold import Hold, Subscribers
-from agent_sync.conversation.inbox import Inbox, read_remark
+from agent_sync.conversation.remarks import Remarks, read_remark
 from agent_sync.conversation.state import State
 from agent_sync.decisions import Decision, PendingCall
 from agent_sync.errors import ConversationConflictError
@@ -56,7 +56,7 @@ class Conversation(Generic[OutputT]):
         check_id(self.id)
         opening = mend(read_messages(messages, "messages"))
         self._state = State(None if store is None else StoredTranscript(store, self.id))
-        self._inbox = Inbox()
+        self._remarks = Remarks()
         self._subscribers: Subscribers = {}
         self._hold: Hold | None = None
         self._lock = threading.RLock()  # held only while a run is being set up
@@ -90,7 +90,7 @@ class Conversation(Generic[OutputT]):
     @property
     def queued(self) -> list[Message]:
         """Steering, then follow-ups, not yet delivered. A cancelled run drops them; any other leaves them here."""
-        return [message for remark in self._inbox.steering + self._inbox.follow_ups for message in remark]
+        return [message for remark in self._remarks.steering + self._remarks.follow_ups for message in remark]
 
     @property
     def is_running(self) -> bool:
@@ -150,16 +150,15 @@ class Conversation(Generic[OutputT]):
 
     def steer(self, prompt: Prompt) -> None:
         """Say something that the model gets before its next call."""
-        self._inbox.steering.append(read_remark(prompt))
+        self._remarks.steering.append(read_remark(prompt))
 
     def follow_up(self, prompt: Prompt) -> None:
         """Say something that the model gets when the run would end."""
-        self._inbox.follow_ups.append(read_remark(prompt))
+        self._remarks.follow_ups.append(read_remark(prompt))
 
     def subscribe(self, listener: Callable[[Event], object]) -> Callable[[], object]:
         """Give `listener` every event of every run, on the run's thread. Returns the function that unsubscribes."""
-        if not callable(listener):
-            raise TypeError(f"listener must be a function, not {type(listener).__name__}.")
+        check_function("listener", listener)
         key = object()
         self._subscribers[key] = listener
         return partial(self._subscribers.pop, key, None)
@@ -219,7 +218,7 @@ class Conversation(Generic[OutputT]):
 
     def _hold_for(self, run: Run) -> Hold:
         run.state["conversation_id"] = self.id
-        return Hold(run, self._state, self._inbox, self._subscribers)
+        return Hold(run, self._state, self._remarks, self._subscribers)
 
     def _invoke(self, prepare: Callable[[], Hold]) -> RunResult[Any]:
         hold = None

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.conversation.inbox import Inbox
+from agent_sync.conversation.remarks import Remarks
 from agent_sync.conversation.state import State, pause_of, shared_length
 from agent_sync.errors import ConversationBusyError, ConversationConflictError
 from agent_sync.events import AgentEnd, AgentStart, Event, MessageEnd
@@ -27,9 +27,9 @@ _LOOK_SECONDS = 0.05
 class Hold(Plugin):
     """Saves each message before anyone hears of it, and ends a stream's run if its consumer will not."""
 
-    def __init__(self, run: Run, state: State, inbox: Inbox, subscribers: Subscribers) -> None:
+    def __init__(self, run: Run, state: State, remarks: Remarks, subscribers: Subscribers) -> None:
         self.run = run
-        self._state, self._inbox, self._subscribers = state, inbox, subscribers
+        self._state, self._remarks, self._subscribers = state, remarks, subscribers
         self._shared = shared_length(state.messages, run.messages)
         self._conflict: ConversationConflictError | None = None
         # A stream takes hold at its first use, unless another run has begun by then. `setdefault` settles that race.
@@ -38,7 +38,7 @@ class Hold(Plugin):
         self._stepper: Stepper | None = None
         self._thread: int | None = None
         self._announced = CancellationToken()  # as a latch, because its wait lets Ctrl-C through
-        run.add_plugin(inbox)
+        run.add_plugin(remarks)
         run.add_plugin(self)
         run.listeners.append(self._announce)
 
@@ -128,7 +128,7 @@ class Hold(Plugin):
         if not self._has_won:
             return
         if result.cancelled:
-            self._inbox.clear()
+            self._remarks.clear()
         if self._conflict:
             if result.error is not self._conflict:  # it came when the run was already ending
                 raise self._conflict

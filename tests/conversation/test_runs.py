@@ -319,3 +319,10 @@ Agent(Model()).invoke("Hi")
 print([name for name in sys.modules if any(word in name for word in ("conversation", "stores", ".tracing", "sql"))])
 """
     assert subprocess.check_output([sys.executable, "-c", source], text=True).strip() == "[]"
+
+
+def test_an_async_subscriber_is_refused_rather_than_never_awaited(open_chat):
+    async def listener(event): ...
+
+    with pytest.raises(TypeError, match="async"):
+        open_chat().subscribe(listener)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal, get_args
 
+from agent_sync.checks import listed
 from agent_sync.events import (
     AgentEnd,
     Event,
@@ -27,9 +28,7 @@ class Format:
     headers: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, include: Include) -> None:
-        if isinstance(include, str):
-            raise TypeError(f"include must be a list, such as [{include!r}].")
-        self.include = frozenset(include)
+        self.include = frozenset(listed("include", include))
         for item in self.include:
             if item not in get_args(Topic) and not (isinstance(item, type) and issubclass(item, Event)):
                 raise ValueError(

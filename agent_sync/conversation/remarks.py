@@ -12,7 +12,7 @@ from agent_sync.messages import Message
 Queue = deque[list[Message]]
 
 
-class Inbox(Plugin):
+class Remarks(Plugin):
     """Any thread adds to the queues; only the run that holds the conversation takes from them."""
 
     def __init__(self) -> None:
