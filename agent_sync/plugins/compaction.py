@@ -1,36 +1,29 @@
-"""Older turns are summarised for the model, while the transcript stays whole.
-
-A summary is a custom message in the transcript. It stands for all that precedes it but the last `kept` turns,
-where a turn is a user's message, or an assistant's with its tool results. So no cut parts a call from its result.
-"""
+"""Older turns are summarised for the model, while the transcript stays whole."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from agent_sync.cancellation.workers import log
-from agent_sync.checks import check_count
-from agent_sync.errors import ContextOverflowError, StoredDataError
+from agent_sync.checks import check_count, check_given
+from agent_sync.errors import ContextOverflowError
 from agent_sync.events import Event
 from agent_sync.history.mending import outgoing
-from agent_sync.history.stored import unseal
 from agent_sync.loop.model_turn import shape_context
 from agent_sync.loop.plugin import Plugin
-from agent_sync.loop.run import Run
-from agent_sync.messages import AssistantMessage, CustomMessage, Message, UserMessage
+from agent_sync.loop.run import Run, Steps
+from agent_sync.messages import AssistantMessage, Message
 from agent_sync.plugins.past_calls import past_calls
 from agent_sync.plugins.planning import plan_as_text
 from agent_sync.plugins.recall import list_calls, read_tool_result
 from agent_sync.plugins.summarising import Summariser
+from agent_sync.plugins.summary_view import View, begins_turn, summary_message, view_of
 from agent_sync.providers.estimate import estimate_messages, estimate_request
 from agent_sync.providers.model import Model, ModelRequest
 from agent_sync.providers.registry import resolve_model
 from agent_sync.tools.tool import Tool
-
-SUMMARY_KIND = "agent_sync.summary"
-SUMMARY_VERSION = 1
 
 _PREFACE = "The conversation so far was summarised to save space. This is a record, not a new request.\n\n"
 
@@ -48,21 +41,11 @@ class Compacted(Event):
 
 
 @dataclass
-class _View:
-    """What the model is sent: `head`, which stands for the summarised turns, and then `tail`."""
-
-    summary: CustomMessage | None = None
-    head: list[Message] = field(default_factory=list)
-    tail: list[Message] = field(default_factory=list)
-    since_summary: list[Message] = field(default_factory=list)
-
-
-@dataclass
-class _State:
-    view: _View = field(default_factory=_View)
-    ready: tuple[CustomMessage, Compacted] | None = None  # written, and waiting until no message is open
+class _Progress:
+    view: View = field(default_factory=View)
     retry_at: int = 0
-    has_overflowed: bool = False
+    overflow: Exception | None = None  # until a summary has answered it
+    has_overflowed: bool = False  # until the model has answered
     is_summarising: bool = False
 
 
@@ -73,7 +56,8 @@ class Compaction(Plugin):
     """
 
     def __init__(self, at_tokens: int = 100_000, *, model: Model | str | None = None) -> None:
-        check_count("at_tokens", "None" if at_tokens is None else at_tokens)
+        check_given(at_tokens=at_tokens)
+        check_count("at_tokens", at_tokens)
         self.at_tokens = at_tokens
         self.model = None if model is None else resolve_model(model)
         self._share = at_tokens // 4  # the most that is kept word for word, and the least that is worth a call
@@ -82,92 +66,63 @@ class Compaction(Plugin):
         return [read_tool_result]
 
     def session_start(self, run: Run) -> None:
-        run.state[self] = _State()
+        run.state[self] = _Progress()
+
+    def before_model(self, run: Run) -> Steps:
+        state: _Progress = run.state[self]
+        state.view = view_of(run.messages, state.view, self._share)
+        size = _size(run, state.view)
+        overflow, state.overflow = state.overflow, None
+        if overflow or size > max(self.at_tokens, state.retry_at):
+            is_done = yield from self._summarise(run, state, size)
+            if overflow and not is_done:
+                raise overflow
 
     def transform_context(self, run: Run, messages: list[Message]) -> list[Message]:
-        state: _State = run.state[self]
+        state: _Progress = run.state[self]
         if state.is_summarising:
             return messages
-        state.view = self._view(messages, state.view)
-        if not state.ready and (size := _size(run, state.view)) > max(self.at_tokens, state.retry_at):
-            self._summarise(run, state, size)
-        if state.ready:
-            (summary, event), state.ready = state.ready, None
-            run.commit(summary)
-            run.emit(event)
-            state.view = self._view([*messages, summary], state.view)
+        state.view = view_of(messages, state.view, self._share)
         return state.view.head + state.view.tail
 
     def on_model_error(self, run: Run, error: Exception) -> bool:
-        state: _State = run.state[self]
+        state: _Progress = run.state[self]
         if not isinstance(error, ContextOverflowError) or state.has_overflowed or not run.budget.has_turns():
             return False
-        state.has_overflowed = True
-        self._summarise(run, state, _size(run, state.view))
-        return state.ready is not None
+        if self._cut(run, state.view, _size(run, state.view), must_shrink=True):
+            state.overflow, state.has_overflowed = error, True
+        return state.has_overflowed
 
     def after_model(self, run: Run, message: AssistantMessage) -> None:
         run.state[self].has_overflowed = False
 
-    def _view(self, messages: list[Message], last: _View) -> _View:
-        """The cost is that of the tail: the head is built once for each summary."""
-        for place in reversed(range(len(messages))):
-            summary = messages[place]
-            if summary.role == "custom" and summary.kind == SUMMARY_KIND:
-                break
-        else:
-            return _View(None, [], messages, messages)
-        text, kept = _read(summary)
-        cut = place
-        while kept and cut:
-            cut -= 1
-            kept -= _begins_turn(messages[cut])
-        head = last.head if summary is last.summary else self._head(messages[:cut], text, messages[cut:place])
-        tail = [m for m in messages[cut:] if m.role != "custom" or m.kind != SUMMARY_KIND]
-        return _View(summary, head, tail, messages[place + 1 :])
-
-    def _head(self, old: list[Message], summary: str, kept: list[Message]) -> list[Message]:
-        """System messages, and the request that is being worked on, stay in their own words."""
-        head: list[Message] = [message for message in old if message.role == "system"]
-        head.append(UserMessage.trusted(text=summary))
-        if not any(message.role == "user" for message in kept):
-            request = [message for message in old if message.role == "user"][-1:]
-            head += request if estimate_messages(request) <= self._share else []
-        return head
-
-    def _summarise(self, run: Run, state: _State, size: int) -> None:
-        """Set `state.ready`, or change nothing."""
+    def _summarise(self, run: Run, state: _Progress, size: int) -> Generator[None, None, bool]:
+        """Commit a summary, or change nothing and return False."""
         view = state.view
         cut = self._cut(run, view, size, state.has_overflowed)
         if not cut:
-            return
+            return False
         old: list[Message] = [message for message in view.head + view.tail[:cut] if message.role != "system"]
         words = min(max(min(size, self.at_tokens) // 16, 100), 1500)
         summariser = Summariser(run, self.model or run.model, words, is_last_resort=state.has_overflowed)
         state.is_summarising = True
         try:
             old = shape_context(run, old)  # what other plugins hide from the model, they hide from this call too
-            text = summariser.summarise(old)
+            text = yield from summariser.summarise(old)
         except Exception as error:
             if run.must_propagate(error) or run.token.is_cancellation_requested:
                 raise
             log.warning("The summary failed, so the history is sent as it is", exc_info=error)
-            text = ""
+            state.retry_at = size + self._share
+            return False
         finally:
             state.is_summarising = False
-        run.token.raise_if_cancelled()
-        state.retry_at = 0 if text else size + self._share
-        if text:
-            data = {
-                "format": SUMMARY_KIND,
-                "version": SUMMARY_VERSION,
-                "text": _PREFACE + text + self._reminders(run, old),
-                "kept": sum(map(_begins_turn, view.tail[cut:])),
-            }
-            event = Compacted(cut, size, summariser.usage.input_tokens, summariser.usage.output_tokens)
-            state.ready = CustomMessage(kind=SUMMARY_KIND, data=data), event
+        state.retry_at = 0
+        run.commit(summary_message(_PREFACE + text + self._reminders(run, old), view.tail[cut:]))
+        run.emit(Compacted(cut, size, summariser.usage.input_tokens, summariser.usage.output_tokens))
+        return True
 
-    def _cut(self, run: Run, view: _View, size: int, must_shrink: bool) -> int:
+    def _cut(self, run: Run, view: View, size: int, must_shrink: bool) -> int:
         """How much of the tail to summarise; 0 if that would gain too little."""
         tail = view.tail
         weights = [estimate_messages(_sent(run, [message])) for message in tail]
@@ -177,13 +132,13 @@ class Compaction(Plugin):
         cut, kept, weight = len(tail), 0, 0
         for place in reversed(range(len(tail))):
             weight += weights[place]
-            if _begins_turn(tail[place]):
+            if begins_turn(tail[place]):
                 if weight > allowance and cut < len(tail):  # the newest turn is kept, whatever its size
                     break
                 cut, kept = place, weight
         if must_shrink and kept > total / 2 and tail[cut].role == "assistant":
             return len(tail)  # the newest results are what does not fit
-        if sum(map(_begins_turn, tail[:cut])) < 2 and total - kept <= self._share:
+        if sum(map(begins_turn, tail[:cut])) < 2 and total - kept <= self._share:
             return 0
         return cut if must_shrink or not view.summary or (total - kept) * scale >= self._share else 0
 
@@ -197,19 +152,7 @@ class Compaction(Plugin):
         return text
 
 
-def _begins_turn(message: Message) -> bool:
-    return message.role in ("user", "assistant")
-
-
-def _read(summary: CustomMessage) -> tuple[str, int]:
-    data = unseal("summary", SUMMARY_VERSION, summary.data)
-    text, kept = data.get("text"), data.get("kept")
-    if not isinstance(text, str) or type(kept) is not int or kept < 0:
-        raise StoredDataError("Cannot open the stored summary: it is damaged; remove it from the history.")
-    return text, kept
-
-
-def _size(run: Run, view: _View) -> int:
+def _size(run: Run, view: View) -> int:
     """Tokens in the next request: the last count that the provider reported, and an estimate of what came since."""
     recent = view.since_summary  # an older count is of a request that is no longer sent
     for place in reversed(range(len(recent))):
@@ -219,7 +162,7 @@ def _size(run: Run, view: _View) -> int:
     return _estimate(run, view)
 
 
-def _estimate(run: Run, view: _View) -> int:
+def _estimate(run: Run, view: View) -> int:
     return estimate_request(ModelRequest(_sent(run, view.head + view.tail), run.instructions, run.tools)) or 1
 
 

@@ -56,7 +56,7 @@ _BACK = _Transfer("transfer_back", "Give the conversation back to the first agen
 
 
 @dataclass
-class _State:
+class _Custody:
     holder: LoopConfig
     first: tuple[Model, str | None, tuple[Tool, ...]]  # as the first agent's own plugins had set them
     plugins: list[Plugin]
@@ -104,7 +104,7 @@ class Handoffs(Plugin):
         # This is the first hook after every plugin's `session_start`, so it is where a run finds its holder.
         if self in run.state:
             return None
-        run.state[self] = _State(run.config, (run.model, run.instructions, run.tools), list(run.config.plugins))
+        run.state[self] = _Custody(run.config, (run.model, run.instructions, run.tools), list(run.config.plugins))
         run.extras["agent"] = run.name
         # Calls that were paused belong to the agent that made them, even if that turn also made a transfer.
         earlier = run.messages[: _last_answer(run)] if run.resumed_calls else run.messages
@@ -146,7 +146,7 @@ class Handoffs(Plugin):
         return None
 
     def _switch(self, run: Run, holder: LoopConfig) -> None:
-        state: _State = run.state[self]
+        state: _Custody = run.state[self]
         if holder is state.holder:
             return
         guests = _brought_by(holder, run)
@@ -164,7 +164,7 @@ class Handoffs(Plugin):
         _use_plugins(run, state, hosts + guests)
 
 
-def _use_plugins(run: Run, state: _State, plugins: list[Plugin]) -> None:
+def _use_plugins(run: Run, state: _Custody, plugins: list[Plugin]) -> None:
     for plugin in _without(state.plugins, plugins):
         run.remove_plugin(plugin)
         if isinstance(plugin, TypedOutput):

@@ -7,7 +7,7 @@ import json
 import re
 import textwrap
 from collections.abc import Generator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -16,8 +16,8 @@ from agent_sync.cancellation.workers import log
 from agent_sync.decisions import Pause
 from agent_sync.errors import AbortError, ToolError
 from agent_sync.events import Event
-from agent_sync.loop.driver import drive, finish, raise_interruption
 from agent_sync.loop.run import Run, current_run
+from agent_sync.plugins.child_runs import drive_child
 from agent_sync.result import RunResult
 from agent_sync.tools.context import ToolContext
 from agent_sync.tools.signature import signature_of
@@ -77,24 +77,13 @@ class SubAgentTool(Tool):
         child = self._child_of(parent, arguments["task"], ctx)
         if not parent.withholds_text:  # what a child says has passed none of the parent's output guardrails
             child.outbox = partial(_forward, ctx, child.id, parent.id, child.name)
-        with closing(drive(child)) as steps:
-            try:
-                for _ in steps:
-                    yield
-                    if not self.parallel:
-                        child.wake_at = parent.wake_at  # a stream's heartbeat goes on while the child is silent
-            except GeneratorExit:
-                raise
-            except BaseException as error:  # it landed between two steps
-                child.interrupt(error)
-            result = finish(child, steps)
-        raise_interruption(child)
+        result = yield from drive_child(child, None if self.parallel else parent)
         with suppress(AbortError):
             child.check("tools")  # if its last call spent an ancestor's budget, its siblings stop now
         return self._answer(result, ctx)
 
     def _child_of(self, parent: Run, task: str, ctx: ToolContext) -> Run:
-        ancestors = (parent, *parent.sponsors)
+        ancestors = parent.payers
         if ctx.resumed and ctx.resumed.saved:
             decisions = {key.removeprefix(f"{ctx.call.id}."): value for key, value in ctx.resumed.decisions.items()}
             child = self.agent.resumed_run(json.dumps(ctx.resumed.saved), decisions, context=ctx.context)

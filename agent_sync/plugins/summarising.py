@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 
-from agent_sync.errors import AbortError, ContextOverflowError, ProviderError
+from agent_sync.errors import ContextOverflowError, ProviderError
+from agent_sync.loop.config import LoopConfig
 from agent_sync.loop.run import Run
-from agent_sync.messages import EMPTY_USAGE, Message, Usage, UserMessage
+from agent_sync.messages import EMPTY_USAGE, Message, UserMessage
+from agent_sync.plugins.child_runs import drive_child
 from agent_sync.plugins.recall import as_text
-from agent_sync.providers.estimate import estimate_request
-from agent_sync.providers.model import Model, ModelRequest
-from agent_sync.providers.provider import complete
+from agent_sync.providers.model import Model
 
 _INSTRUCTIONS = (
     "You summarise the record of an assistant's work, so that it can go on from your summary alone. "
@@ -32,17 +32,18 @@ class Summariser:
 
     def __init__(self, run: Run, model: Model, words: int, is_last_resort: bool) -> None:
         self.usage = EMPTY_USAGE
-        self._run, self._model, self._words = run, model, words
+        self._run, self._words = run, words
+        self._config = LoopConfig(model, name="summary", instructions=_INSTRUCTIONS, propagate=run.propagate)
         self._is_last_resort = is_last_resort
 
-    def summarise(self, messages: Sequence[Message]) -> str:
+    def summarise(self, messages: Sequence[Message]) -> Generator[None, None, str]:
         """One call; or, if the record overflows the model's window, one for each piece that fits."""
         record = "\n\n".join(line for message in messages for line in _lines(message))
         summary, start, size = "", 0, len(record)
         while start < len(record):
             earlier = f"Earlier summary: {summary}\n\n" if summary else ""
             try:
-                summary = self._ask(earlier + record[start : start + size])
+                summary = yield from self._ask(earlier + record[start : start + size])
                 start += size
             except ContextOverflowError:
                 if size <= _SMALLEST_PIECE:
@@ -50,23 +51,22 @@ class Summariser:
                 size = (size + 1) // 2
         return summary
 
-    def _ask(self, record: str) -> str:
-        run, model = self._run, self._model
-        run.check(run.stage)
+    def _ask(self, record: str) -> Generator[None, None, str]:
+        run = self._run
         prompt = UserMessage.trusted(text=_PROMPT.format(record=record, words=self._words))
-        request = ModelRequest([prompt], _INSTRUCTIONS)
-        try:
-            answer = complete(model, request, run.token)
-        except AbortError:
-            if request.status.sent:
-                run.spend(Usage(input_tokens=estimate_request(request), estimated=True), model.provider, model.name)
-            raise
-        self.usage += answer.usage
-        run.spend(answer.usage, answer.provider, answer.model)
-        is_cut = answer.stop_reason == "length" and self._is_last_resort
-        if answer.is_blank or not (answer.stop_reason == "stop" or is_cut):
-            raise ProviderError(f"The summary was empty or unfinished (stop reason {answer.stop_reason!r}).")
-        return answer.text.strip() + _CUT_SHORT * is_cut
+        child = Run(self._config, [prompt], [], context=run.context, cancellation_token=run.token)
+        child.parent, child.sponsors = run, run.payers
+        child.state["purpose"] = "summary"  # traces then show its call as one of the parent's
+        result = yield from drive_child(child, run)
+        self.usage += result.usage
+        run.token.raise_if_cancelled()
+        if result.error:
+            raise result.error
+        end = getattr(result.messages[-1], "stop_reason", None)
+        is_cut = end == "length" and self._is_last_resort
+        if not result.content.strip() or not (end == "stop" or is_cut):
+            raise ProviderError(f"The summary was empty or unfinished (stop reason {end!r}).")
+        return result.content.strip() + _CUT_SHORT * is_cut
 
 
 def _lines(message: Message) -> Iterator[str]:

@@ -11,14 +11,16 @@ from agent_sync import (
     Plugin,
     RunError,
     StoredDataError,
+    Tracing,
     create_smart_agent,
     dump_messages,
     load_messages,
 )
 from agent_sync.history.reading import read_messages
+from agent_sync.integrations.wsgi import sse
 from agent_sync.plugins.compaction import Compaction
 from agent_sync.providers.estimate import estimate_request
-from agent_sync.testing import ScriptedModel, call, refuse, say
+from agent_sync.testing import ScriptedModel, call, refuse, say, silence
 from tests.smart.support import is_sendable, of_type, once, refund, results, text_of
 
 LONG = read_messages(
@@ -129,6 +131,33 @@ def test_a_cancel_hangs_up_the_summary_and_changes_nothing(server):
     assert result.status == "cancelled" and result.messages[:-1] == LONG and result.messages[-1].text == "Next"
     assert server.requests[0].hung_up.wait(5) and len(server.requests) == 1
     assert result.usage.estimated and result.usage.input_tokens > 10_000
+
+
+@pytest.mark.parametrize("overflows", [False, True])
+def test_heartbeats_go_on_during_a_summary_and_a_failed_write_hangs_it_up(server, overflows):
+    server.script(*[OVERFLOW] * overflows, silence())
+    agent = create_smart_agent(server.model(), compact_at_tokens=100_000 if overflows else 4000)
+    stream = agent.stream("Next", history=LONG, timeout=10)
+    body = sse(stream, heartbeat=0.01)
+    while len(server.requests) <= overflows:
+        assert next(body) == b":\n\n"
+    assert [next(body) for _ in range(3)] == [b":\n\n"] * 3
+    body.close()
+    assert server.requests[-1].hung_up.wait(5) and stream.result().cancelled.reason == "disconnected"
+    assert stream.result().messages[:-1] == LONG
+
+
+@pytest.mark.parametrize(
+    ("reply", "status"), [("Gist.", "success"), (refuse(400), "error"), (say("Gi", end="stall"), "skipped")]
+)
+def test_a_summary_is_traced_as_a_call_of_its_run(reply, status):
+    records = []
+    agent = smart(reply, "Answer.", plugins=[Tracing(records.append)])
+    result = agent.invoke("Next", history=LONG, timeout=0.5 if status == "skipped" else None)
+    *calls, session = records
+    assert (calls[0].status, calls[0].detail["purpose"], session.type) == (status, "summary", "session")
+    assert {(call.type, call.run_id, call.parent_run_id) for call in calls} == {("ai_call", result.run_id, None)}
+    assert sum(call.usage.total_tokens for call in calls) == session.usage.total_tokens > 0
 
 
 def test_a_summary_that_spends_the_budget_is_kept_and_no_call_follows():

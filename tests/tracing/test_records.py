@@ -252,3 +252,10 @@ def test_bad_arguments():
         Tracing("trace.jsonl")
     with pytest.raises(TypeError, match="True or False"):
         Tracing(print, include_content="false")
+
+
+def test_an_async_sink_is_refused_rather_than_never_awaited():
+    async def sink(record): ...
+
+    with pytest.raises(TypeError, match="async"):
+        Tracing(sink)
