@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from typing import Any
+from functools import cache
+from typing import Annotated, Any
 
+from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from agent_sync.errors import ConversationConflictError, StoredDataError
@@ -18,7 +20,7 @@ CONVERSATION_VERSION = 1
 SavedPause = dict[str, Any]
 """A checkpoint without its messages, which are the conversation's own."""
 
-_BATCH = 200  # rows parsed at once, so that a long conversation is never in memory as dicts too
+_BATCH = 200  # rows parsed at once, which keeps the parser's own memory small
 _encode = json.JSONEncoder(separators=(",", ":"), default=to_jsonable_python).encode
 
 
@@ -85,8 +87,20 @@ def _decode(head: str, rows: list[str]) -> tuple[list[Message], SavedPause | Non
     document = unseal("conversation", CONVERSATION_VERSION, parse("conversation", head))
     messages: list[Message] = []
     for start in range(0, len(rows), _BATCH):
-        messages += messages_from_dicts(parse("conversation", f"[{','.join(rows[start : start + _BATCH])}]"))
+        messages += _read_batch(f"[{','.join(rows[start : start + _BATCH])}]")
     pause = document.get("pause")
     if not document.get("count") == len(rows) == len(messages) or not isinstance(pause, dict | None):
         raise StoredDataError("Cannot open the stored conversation: it is damaged, as its head and rows do not match.")
     return messages, pause
+
+
+def _read_batch(text: str) -> list[Message]:
+    try:
+        return _message_list().validate_json(text)
+    except ValidationError:  # damage, or what only Python's parser takes: half an emoji, or very deep nesting
+        return messages_from_dicts(parse("conversation", text))
+
+
+@cache
+def _message_list() -> TypeAdapter[list[Message]]:
+    return TypeAdapter(list[Annotated[Message, Field(discriminator="role")]])

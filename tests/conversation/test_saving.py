@@ -1,9 +1,10 @@
 import itertools
+import json
 import sys
 
 import pytest
 
-from agent_sync import Agent, Conversation, ConversationConflictError, RunError
+from agent_sync import Agent, Conversation, ConversationConflictError, CustomMessage, MemoryStore, RunError
 from agent_sync.testing import ScriptedModel, call, say
 from agent_sync.testing.invariants import check_run
 from tests.conversation.support import FaultyStore, texts
@@ -170,3 +171,10 @@ def test_ctrl_c_at_any_call_leaves_the_conversation_idle_whole_and_in_step_with_
         result = chat.prompt("Again")
         assert Conversation(chat.agent, store=store, id=chat.id).messages == chat.messages == result.messages, place
     assert place > 50
+
+
+@pytest.mark.parametrize("data", ["half \ud83d", 10**30, 0.1 + 0.2, float("inf"), json.loads("[" * 220 + "]" * 220)])
+def test_unusual_data_is_opened_as_it_was_saved(data):
+    agent, store, messages = Agent(ScriptedModel()), MemoryStore(), [CustomMessage(data=data)]
+    Conversation(agent, messages=messages, store=store, id="one")
+    assert Conversation(agent, store=store, id="one").messages == messages
