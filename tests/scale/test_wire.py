@@ -30,7 +30,7 @@ from agent_sync.integrations.celery.order import Order
 from agent_sync.integrations.celery.wire import dump_event, load_event, restore_output
 from agent_sync.plugins.compaction import Compacted
 from agent_sync.result import Cancellation, RunResult
-from agent_sync.testing import ScriptedModel, call
+from agent_sync.testing import ScriptedModel, call, refuse
 from tests.support import python
 
 ORDER = (
@@ -151,3 +151,11 @@ except ImportError as error:
     print(error)
 """
     assert "needs the 'celery' extra" in python(source)
+
+
+def test_a_sub_agents_error_keeps_its_class():
+    child = Agent(ScriptedModel(refuse(401)), name="child")
+    events = list(Agent(ScriptedModel(call("child", task="Go"), "Done"), tools=[child.as_tool()]).stream("Hi"))
+    end = next(event for event in events if event.type == "subagent_event" and event.event.type == "agent_end")
+    error = load_event(dump_event(end)).event.result.error
+    assert (type(error), error.status_code) == (type(end.event.result.error), 401)

@@ -12,6 +12,7 @@ from agent_sync.integrations.celery.channel import BATCH, Channel
 from agent_sync.integrations.celery.wire import dump_event
 from agent_sync.loop.driver import drive, finish
 from agent_sync.loop.run import Run
+from agent_sync.plugins.subagents import SubAgentEvent
 
 
 class Publisher:
@@ -87,7 +88,5 @@ class Publisher:
             return None
 
 
-def _starts_a_tool(event: object) -> bool:
-    while isinstance(inner := getattr(event, "event", None), Event):  # a sub-agent's, in its wrapper
-        event = inner
-    return type(event) is ToolExecutionStart
+def _starts_a_tool(event: Event) -> bool:
+    return type(event.event if isinstance(event, SubAgentEvent) else event) is ToolExecutionStart

@@ -10,6 +10,7 @@ from celery import Celery
 
 from agent_sync.agent import Agent, History
 from agent_sync.cancellation.token import TokenLike
+from agent_sync.checks import check_text
 from agent_sync.conversation import Conversation
 from agent_sync.decisions import Decision
 from agent_sync.history.reading import Prompt, read_messages, read_prompt
@@ -66,8 +67,7 @@ class RemoteAgent(Generic[OutputT]):
         timeout: float | None = None,
     ) -> EventStream[OutputT]:
         """Queue a run, as `Agent.start` begins one. `context` must be JSON, and `timeout` includes the wait."""
-        prompts = read_prompt(prompt) if prompt not in ([], ()) else []
-        order = Order(prompts=prompts, history=read_messages(history), context=context)
+        order = Order(prompts=read_prompt(prompt), history=read_messages(history), context=context)
         return self._dispatcher.submit(order, cancellation_token, timeout)
 
     def resume(
@@ -85,8 +85,7 @@ class RemoteAgent(Generic[OutputT]):
 
     def attach(self, run_id: str) -> EventStream[OutputT]:
         """In any process, the run's stream from its first event. Raises `UnknownRunError`."""
-        if not isinstance(run_id, str):
-            raise TypeError(f"run_id must be the text of a stream's run_id, not {type(run_id).__name__}.")
+        check_text("run_id", run_id)
         return self._dispatcher.attach(run_id)
 
     def conversation(self, id: str) -> RemoteConversation[OutputT]:

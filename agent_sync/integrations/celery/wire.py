@@ -21,6 +21,7 @@ from agent_sync.loop.config import LoopConfig
 from agent_sync.messages import Message
 from agent_sync.plugins.handoffs import Handoffs
 from agent_sync.plugins.output import TypedOutput
+from agent_sync.plugins.subagents import SubAgentEvent
 from agent_sync.result import RunResult
 
 
@@ -39,12 +40,7 @@ class RemoteEvent(Event):
 
 def dump_event(event: Event) -> str:
     """One event as JSON text."""
-    data = event.to_dict()
-    if type(event) is MessageUpdate:
-        data = {name: value for name, value in data.items() if value}
-    elif type(event) is AgentEnd and event.result.error is not None:
-        data["result"]["error"] = error_to_dict(event.result.error)
-    return json.dumps(data, separators=(",", ":"))
+    return json.dumps(_event_to_dict(event), separators=(",", ":"))
 
 
 def load_event(text: str | bytes) -> Event:
@@ -61,6 +57,17 @@ def restore_output(result: RunResult[Any], config: LoopConfig) -> None:
     plugins = (plugin for holder in (*holders, config) for plugin in holder.plugins)
     if typed := next((plugin for plugin in plugins if isinstance(plugin, TypedOutput)), None):
         result.extras["output"] = typed.parse(result.content)
+
+
+def _event_to_dict(event: Event) -> dict[str, Any]:
+    data = event.to_dict()
+    if type(event) is SubAgentEvent:
+        return data | {"event": _event_to_dict(event.event)}
+    if type(event) is MessageUpdate:
+        return {name: value for name, value in data.items() if value}
+    if type(event) is AgentEnd and event.result.error is not None:
+        data["result"]["error"] = error_to_dict(event.result.error)
+    return data
 
 
 def _event_from_dict(data: dict[str, Any]) -> Event:
