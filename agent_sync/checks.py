@@ -29,6 +29,19 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         raise ValueError(f"{name} must be {least} or more, not {value!r}.")
 
 
+def check_text(name: str, value: object) -> None:
+    """Accept a string."""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be text, not {type(value).__name__}.")
+
+
+def check_given(**values: object) -> None:
+    """Refuse None for numbers to which "no limit" does not apply."""
+    for name, value in values.items():
+        if value is None:
+            raise TypeError(f"{name} must be a number, not None.")
+
+
 def check_function(name: str, value: object) -> None:
     """Accept a plain function. An async one would be called, and never awaited."""
     if not callable(value):

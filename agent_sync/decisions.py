@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from agent_sync.checks import check_text
 from agent_sync.messages import ToolCall
 
 
@@ -15,12 +16,18 @@ class Deny:
 
     reason: str = "Denied."
 
+    def __post_init__(self) -> None:
+        check_text("Deny's reason", self.reason)
+
 
 @dataclass(frozen=True)
 class AskAgain:
     """Discards the model's message. `feedback` goes with the next call only, and is not committed."""
 
     feedback: str
+
+    def __post_init__(self) -> None:
+        check_text("AskAgain's feedback", self.feedback)
 
 
 class PendingCall(ToolCall):

@@ -16,7 +16,7 @@ def well_formed(text: str) -> str:
 def encode_json(value: Any) -> bytes:
     """Compact UTF-8 JSON of plain data."""
     try:
-        return to_json(value)
+        return to_json(value, inf_nan_mode="null")
     except PydanticSerializationError:
         return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
 

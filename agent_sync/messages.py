@@ -12,6 +12,10 @@ from pydantic import BaseModel, ConfigDict
 if TYPE_CHECKING:
     from typing_extensions import Self
 
+    JsonValue = Any  # the real alias is invariant, and would refuse a dict[str, int]
+else:
+    from pydantic import JsonValue
+
 StopReason = Literal["stop", "tool_use", "length", "refusal", "aborted", "error"]
 
 _set_values, _set_names, _set_extra, _set_private = (
@@ -38,7 +42,14 @@ class Frozen(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
+        if unknown := changes.keys() - vars(self).keys():
+            raise TypeError(f"{type(self).__name__} has no field {min(unknown)!r}; use {', '.join(vars(self))}.")
         return self.model_copy(update=changes)
+
+    def validated(self) -> Self:
+        """Itself, checked again, since a copy's changes were not."""
+        self.model_validate(vars(self))
+        return self
 
 
 @cache
@@ -192,7 +203,7 @@ class CustomMessage(Frozen):
     role: Literal["custom"] = "custom"
     kind: str = ""
     text: str = ""
-    data: Any = None
+    data: JsonValue = None
 
 
 Message = SystemMessage | UserMessage | AssistantMessage | ToolResultMessage | CustomMessage

@@ -39,7 +39,9 @@ def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell starts background jobs with it ignored
 
 
-@pytest.mark.parametrize("words", [["qwen3:8b"], ["openai-chat:qwen3:8b"], ["--model", "qwen3:8b"]])
+@pytest.mark.parametrize(
+    "words", [["qwen3:8b"], ["openai-chat:qwen3:8b"], ["--model", "qwen3:8b"], ["ollama", "qwen3:8b"]]
+)
 def test_a_failure_is_one_line_and_the_exit_status(server, words):
     server.script(refuse(404, "No such model"))
     command = [sys.executable, "-m", "agent_sync", *words, "--base-url", server.url]

@@ -28,20 +28,24 @@ class Flag:
                 f" or aborted, or a plain function of no arguments, not {type(source).__name__}."
             )
         self.reason = _SPELLINGS[self._name] if self._name else "cancelled"
+        self.is_slow = False
         self._has_failed = False
 
-    def is_raised(self) -> bool:
+    def is_raised(self, propagate: tuple[type[BaseException], ...] = ()) -> bool:
         """Read the flag. One that cannot be read counts as not raised."""
+        began = monotonic()
         try:
             value = getattr(self.source, self._name) if self._name else self.source
             return bool(value() if callable(value) else value)
         except Exception as error:
-            if is_interrupt(error):
+            if is_interrupt(error) or isinstance(error, propagate):
                 raise
             if not self._has_failed:
                 self._has_failed = True
                 log.exception("A cancellation flag raised; it will be read again")
             return False
+        finally:
+            self.is_slow = monotonic() - began > POLL_SECONDS
 
 
 class Poller:

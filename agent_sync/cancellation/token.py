@@ -78,7 +78,7 @@ class CancellationToken(threading.Event):
     def is_cancellation_requested(self) -> bool:
         """Whether it has been cancelled."""
         if not self._cause and not self._links:
-            self._catch_up(read_polled_flags=False)
+            self._catch_up(CancellationToken.is_set, Flag.is_raised)
         return bool(self._cause)
 
     @property
@@ -91,10 +91,16 @@ class CancellationToken(threading.Event):
         """The `time.monotonic()` at which it or an ancestor times out; infinity if never."""
         return min([self._expires, *(parent.deadline for parent in self._parents)])
 
-    def poll(self) -> bool:
-        """As `is_cancellation_requested`, but read every flag now rather than wait for the poller."""
+    def poll(self, *, slow_flags: bool = True, propagate: tuple[type[BaseException], ...] = ()) -> bool:
+        """As `is_cancellation_requested`, but read the flags now rather than wait for the poller.
+
+        A slow flag is one whose last read took over 100 ms. What a flag raises is logged, unless it must `propagate`.
+        """
         if not self._cause:
-            self._catch_up(read_polled_flags=True)
+            self._catch_up(
+                lambda parent: parent.poll(slow_flags=slow_flags, propagate=propagate),
+                lambda flag: (slow_flags or not flag.is_slow) and flag.is_raised(propagate),
+            )
         return bool(self._cause)
 
     def raise_if_cancelled(self) -> None:
@@ -153,14 +159,14 @@ class CancellationToken(threading.Event):
                 earliest = cause
         return earliest
 
-    def _catch_up(self, read_polled_flags: bool) -> None:
+    def _catch_up(self, is_cancelled: Callable[[CancellationToken], bool], is_raised: Callable[[Flag], bool]) -> None:
         if self._expires < inf and self._expires <= monotonic():
             return self.cancel()
         for parent in self._parents:
-            if parent.poll() if read_polled_flags else parent.is_cancellation_requested:
+            if is_cancelled(parent):
                 return self.cancel()
         for flag in self._flags:
-            if flag.is_raised():
+            if is_raised(flag):
                 return self.cancel(flag.reason)
 
     def _notify(self) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
+import sys
 from collections.abc import Sequence
 
 from agent_sync.agent import Agent
@@ -22,11 +24,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         epilog=f"With no arguments it plays a scripted tour. A server given by URL gets the key in {_KEY_VARIABLE}.",
     )
     parser.add_argument("target", nargs="?", help="provider:model, or the base URL of an OpenAI-compatible server")
-    parser.add_argument("name", nargs="?", help="the model's name, after a base URL")
+    parser.add_argument("name", nargs="?", help="the model's name, after a base URL or a provider")
     parser.add_argument("--model", dest="model_name", metavar="NAME", help="the same as name")
     parser.add_argument("--base-url", metavar="URL", help="the server's address, for the model named first")
     parser.add_argument("--instructions", metavar="TEXT", help="the system prompt")
     options = parser.parse_args(arguments)
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     if not (options.target or options.base_url or options.model_name):
         from agent_sync.cli.tour import tour
 
@@ -42,6 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _choose_model(target: str | None, name: str | None, base_url: str | None) -> Model | str:
     if target and "://" in target:
         base_url, target = target, None
+    if target and name:
+        target = f"{target}:{name}"
     wanted = target or name or "default"
     if not base_url:
         return wanted

@@ -9,6 +9,7 @@ from typing import Any
 from agent_sync.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 
 OUTCOME_UNKNOWN = "Outcome unknown: no result was recorded for this call, so it may or may not have taken effect."
+WAITING = "This call is waiting for the user's decision, and has not been carried out."
 NO_OUTPUT = "(no output)"
 
 
@@ -38,28 +39,28 @@ class CallIds:
 def mend(messages: Iterable[Message], ids: CallIds | None = None) -> list[Message]:
     """Put each result after its call, answer calls that have none, and drop results that have no call."""
     ids = ids or CallIds()
-    mended: list[Any] = []  # a call holds the place of its result until that is found
-    places: list[int] = []
+    mended: list[Any] = []  # None holds the place of a result until that is found
+    places: dict[int, ToolCall] = {}
     waiting: dict[str, deque[int]] = {}
     for message in messages:
         if message.role == "tool":
             if queue := waiting.get(message.tool_call_id):
-                place = queue.popleft()
-                call_id = mended[place].id
+                place = queue[0] if message.text == WAITING else queue.popleft()  # the real result may follow a pause
+                call_id = places[place].id
                 mended[place] = message if call_id == message.tool_call_id else message.replace(tool_call_id=call_id)
         elif message.role == "assistant" and message.tool_calls:
             unique = ids.make_unique(message)
             mended.append(unique)
             waiting.update({call.id: deque() for call in message.tool_calls})
-            for place, call in enumerate(message.tool_calls, len(mended)):
-                waiting[call.id].append(place)
-                places.append(place)
-            mended += unique.tool_calls
+            for call, renamed in zip(message.tool_calls, unique.tool_calls, strict=True):
+                waiting[call.id].append(len(mended))
+                places[len(mended)] = renamed
+                mended.append(None)
         else:
             mended.append(message)
-    for place in places:
-        if type(mended[place]) is not ToolResultMessage and isinstance(mended[place], ToolCall):
-            mended[place] = ToolResultMessage.error(mended[place], OUTCOME_UNKNOWN)
+    for place, call in places.items():
+        if mended[place] is None:
+            mended[place] = ToolResultMessage.error(call, OUTCOME_UNKNOWN)
     return mended
 
 
@@ -92,11 +93,13 @@ def without_unfinished_answer(messages: list[Message]) -> list[Message]:
     for index in reversed(range(len(kept))):
         message = kept[index]
         if message.role == "assistant":
-            if message.stop_reason not in ("aborted", "error") and not message.is_blank:
+            if message.stop_reason in ("aborted", "error") or message.is_blank:
+                del kept[index]
+                continue
+            if not message.tool_calls:
                 raise ValueError("The history ends with a finished answer; pass a prompt to go on.")
-            del kept[index]
-        elif message.role != "custom":
-            return kept
-    if not kept:
+        if message.role != "custom":
+            break
+    if not any(m.role == "custom" or m.role == "assistant" or (m.role != "tool" and outgoing([m])) for m in kept):
         raise ValueError("There is nothing to answer; pass a prompt, or a history to continue.")
     return kept

@@ -46,7 +46,7 @@ def read_messages(items: Iterable[MessageLike] | None, name: str = "history") ->
 
 def read_prompt(prompt: Prompt | None) -> list[Message]:
     """The messages that a run's prompt stands for."""
-    if prompt is None:
+    if prompt is None or prompt in ([], ()):
         return []
     items: list[Any] = list(prompt) if isinstance(prompt, (list, tuple)) else [prompt]
     if all(isinstance(item, (str, Media)) for item in items):
@@ -91,6 +91,8 @@ def _read(item: Any) -> Message:
     if "content" not in item and "text" in item and role in MESSAGE_TYPES:
         return MESSAGE_TYPES[role].model_validate(item)
     content = item.get("content") if role == "assistant" and not _SPEECHLESS.isdisjoint(item) else item["content"]
+    if role == "tool" and type(content) is not str and not _is_content(content):
+        content = encode_json(content).decode()  # a result that was stored as the tool returned it
     text, media = (content, ()) if type(content) is str else _read_content(content)
     if role == "user":
         return UserMessage.trusted(text=text, media=media)
@@ -122,6 +124,12 @@ def _read_call(call_id: object, function: Mapping[str, Any]) -> ToolCall:
     arguments = function.get("arguments")
     text = arguments if isinstance(arguments, str) else encode_json(arguments).decode()
     return read_tool_call(str(call_id or ""), str(function["name"]), text)
+
+
+def _is_content(value: object) -> bool:
+    if not isinstance(value, (list, tuple)):
+        return value is None or isinstance(value, str)
+    return all(isinstance(part, (str, Media)) or (isinstance(part, Mapping) and "type" in part) for part in value)
 
 
 def _read_content(content: object) -> tuple[str, tuple[Media, ...]]:

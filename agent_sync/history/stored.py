@@ -32,6 +32,8 @@ def load_messages(text: str | bytes) -> list[Message]:
 
 def message_to_dict(message: Message) -> dict[str, Any]:
     """One message as plain data, without the fields that have their defaults."""
+    if type(message) is not (base := MESSAGE_TYPES[message.role]) and vars(message).keys() != base.model_fields.keys():
+        raise TypeError(f"The added fields of {type(message).__name__} cannot be stored; use CustomMessage(data=).")
     return {"role": message.role, **message.model_dump(exclude_defaults=True)}
 
 

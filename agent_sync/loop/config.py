@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from agent_sync.checks import check_function, listed
-from agent_sync.loop.builtin_plugins import Approvals, TextualToolCalls
 from agent_sync.loop.limits import Limits
 from agent_sync.loop.plugin import Plugin, collect_hooks
+from agent_sync.loop.textual_calls import TextualToolCalls
 from agent_sync.providers.model import Model
 from agent_sync.providers.registry import resolve_model
 from agent_sync.tools.tool import ToolLike, as_tools
@@ -42,8 +42,7 @@ class LoopConfig:
         self.instructions = instructions
         self.limits = limits or Limits()
         self.plugins = tuple(listed("plugins", plugins))
-        # Approvals come last, so that nobody is asked about a call that a plugin denies.
-        self.hooks = collect_hooks([TextualToolCalls(), *self.plugins, Approvals()])
+        self.hooks = collect_hooks([TextualToolCalls(), *self.plugins])
         for hook_name, hooks in self.hooks.items():
             for hook in hooks:
                 check_function(hook_name, hook)

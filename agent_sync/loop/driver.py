@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
 from typing import Any
 
 from agent_sync.errors import AbortError
-from agent_sync.loop.ending import end_run
+from agent_sync.loop.ending import end_run, give_up
 from agent_sync.loop.loop import run_loop
-from agent_sync.loop.run import Run
+from agent_sync.loop.run import Run, Steps
 from agent_sync.result import RunResult
 
-_MOST_INTERRUPTS = 10  # while ending; beyond that the fault is ours, and must not spin
+_MOST_INTERRUPTS = 10  # while ending; more than that is a fault that will not pass
 
 
-def drive(run: Run) -> Generator[None, None, None]:
+def drive(run: Run) -> Steps:
     """The whole run, as steps. When they are exhausted, `run.result` is set."""
     try:
         yield from run_loop(run)
@@ -27,7 +26,7 @@ def drive(run: Run) -> Generator[None, None, None]:
     _end(run)
 
 
-def finish(run: Run, steps: Generator[None, None, None]) -> RunResult[Any]:
+def finish(run: Run, steps: Steps) -> RunResult[Any]:
     """Take the remaining steps on this thread."""
     for _ in range(_MOST_INTERRUPTS):
         try:
@@ -45,7 +44,7 @@ def _end(run: Run) -> RunResult[Any]:
             return end_run(run)
         except BaseException as error:
             run.interrupt(error)
-    return end_run(run)
+    return run.result or give_up(run, run.interruption or RuntimeError("The run could not be ended."))
 
 
 def raise_interruption(run: Run) -> None:

@@ -9,7 +9,7 @@ from agent_sync.events import AgentEnd, Cancelled
 from agent_sync.history.mending import mend
 from agent_sync.loop.model_turn import describe
 from agent_sync.loop.run import Run
-from agent_sync.messages import AssistantMessage, StopReason
+from agent_sync.messages import AssistantMessage, Message, StopReason
 from agent_sync.result import Cancellation, RunResult
 
 
@@ -26,6 +26,16 @@ def end_run(run: Run) -> RunResult[Any]:
             raise
         run.overrule(error)
         result = _conclude(run)
+    return _announce(run, result)
+
+
+def give_up(run: Run, error: BaseException) -> RunResult[Any]:
+    """The last resort, for a run whose state is too damaged to conclude: it still ends."""
+    messages = mend(message for message in run.messages if isinstance(message, Message))
+    return _announce(run, RunResult(status="error", error=error, messages=messages, new_messages=run.new_messages))
+
+
+def _announce(run: Run, result: RunResult[Any]) -> RunResult[Any]:
     run.result, run.batch = result, None
     run.stop_watching()
     if result.cancelled:
@@ -44,11 +54,7 @@ def _conclude(run: Run) -> RunResult[Any]:
     if run.batch:
         run.batch.wind_down()
     status, details = run.outcome
-    if status == "paused":
-        from agent_sync.loop.checkpoint import save_pause
-
-        details = save_pause(run)
-    elif status in ("cancelled", "error"):
+    if status in ("cancelled", "error"):
         stop_reason: StopReason = "error" if status == "error" else "aborted"
         if run.failure is None or run.failure.stop_reason != stop_reason:
             run.failure = _end_last_message(run, stop_reason)
@@ -77,9 +83,11 @@ def _end_last_message(run: Run, stop_reason: StopReason) -> AssistantMessage:
     answer, run.answer = run.answer, None
     source = answer.source if answer else run.model
     run.open_turn()
-    if answer and not answer.is_spent:
+    # A whole answer that a hook crashed on or denied is not kept; one whose hook was only cancelled is.
+    if answer and not (answer.is_spent and (run.error or run.outcome[0] != "cancelled")):
         cut = answer.cut(stop_reason, error_message)
-        run.spend(cut.usage, cut.provider, cut.model)
+        if not answer.is_spent:
+            run.spend(cut.usage, cut.provider, cut.model)
         if not cut.is_blank and not run.withholds_text:
             run.commit(cut)
             return cut

@@ -44,7 +44,7 @@ def new_run(
     config: LoopConfig, prompt: Prompt | None, history: Iterable[MessageLike] | None, options: RunOptions
 ) -> Run:
     """A run that answers `prompt` or, with none, continues `history`."""
-    prompts, messages = read_prompt(prompt) if prompt not in ([], ()) else [], read_messages(history)
+    prompts, messages = read_prompt(prompt), read_messages(history)
     if not prompts:
         messages = without_unfinished_answer(messages)
     elif any(m.role == "tool" or (m.role == "assistant" and m.tool_calls) for m in prompts):

@@ -12,21 +12,19 @@ from agent_sync.cancellation.workers import log
 from agent_sync.decisions import Deny, Pause
 from agent_sync.errors import AbortError, ToolError
 from agent_sync.events import Event
-from agent_sync.loop.run import Run, current_run
+from agent_sync.history.mending import WAITING
+from agent_sync.loop.admission import judge, validate
+from agent_sync.loop.run import Run, Steps, current_run
 from agent_sync.messages import ToolCall, ToolResultMessage
 from agent_sync.tools.context import ToolContext
 from agent_sync.tools.tool import Tool, result_of
 
 NOT_RUN = "The tool did not run, because the run stopped first."
-OVER_LIMIT = "The tool did not run, because the limit on tool calls was reached."
-WAITING = "This call is waiting for the user's decision, and has not been carried out."
 STILL_RUNNING = (
     "Outcome unknown: the tool was still running when the run went on without it, and may still take effect."
 )
 INTERRUPTED = "Outcome unknown: the tool was interrupted, and may or may not have taken effect."
 WITHHELD = "The tool ran, but its output was withheld."
-
-_LONGEST_ECHO = 200
 
 
 class Execution:
@@ -51,36 +49,20 @@ class Execution:
 
     def admit(self) -> None:
         """Set `tool` if the call may run; otherwise set `pause`, or a `result` that says why not."""
-        run, call = self.run, self.call
-        tool = run.find_tool(call.name)
         try:
-            self._count()
-            if tool is None:
-                raise ToolError(
-                    f"There is no tool {call.name!r}. The tools are: {', '.join(t.name for t in run.tools)}."
-                )
-            if call.invalid_arguments is not None:
-                echo = call.invalid_arguments[:_LONGEST_ECHO]
-                raise ToolError(f"The arguments are not a valid JSON object, so the tool did not run: {echo}")
-            self._arguments = tool.validate(call.arguments)
+            tool, self._arguments = validate(self.run, self.call)
         except Exception as error:
-            if run.must_propagate(error):
+            if self.run.must_propagate(error):
                 raise
             self.result = self._explain(error)
             return
-        call = _as_the_tool_reads_it(call, self._arguments)
-        for hook in run.hooks["before_tool_call"]:
-            verdict = run.ask(hook, (Deny, Pause), call)
-            if isinstance(verdict, Deny):
-                self.assume(verdict.reason)
-                return
-            self.pause = self.pause or verdict
-        if self.pause is None:
-            self.tool = tool
+        verdict = judge(self.run, tool, self.call, self._arguments)
+        if isinstance(verdict, Deny):
+            self.assume(verdict.reason)
+        else:
+            self.tool, self.pause = None if verdict else tool, verdict
 
-    def steps(
-        self, tool: Tool, token: CancellationToken, emit: Callable[[Event], object]
-    ) -> Generator[None, None, None]:
+    def steps(self, tool: Tool, token: CancellationToken, emit: Callable[[Event], object]) -> Steps:
         """Run the tool on the current thread. Nothing is raised: `collect` reports, on the loop's thread."""
         run = self.run
         ctx = ToolContext(self.call, token, run.context, emit, run.resumed.get(self.call.id))
@@ -105,8 +87,8 @@ class Execution:
         if raised is not None and run.must_propagate(raised):
             self._failures.insert(0, raised)
             self._output = self._error(INTERRUPTED)
-        elif isinstance(raised, Pause):
-            self.pause = raised
+        elif pause := ctx.unanswered or (raised if isinstance(raised, Pause) else None):
+            self.pause, self._output = pause, None
         elif raised is not None:
             self._output = self._explain(raised, token)
         del raised  # its traceback holds this frame, and the cycle would keep a child's whole run alive
@@ -134,17 +116,12 @@ class Execution:
             return
         self.result = output
 
-    def _count(self) -> None:
-        if self.call.id not in self.run.resumed:
-            if not self.run.may_call_tools():
-                raise ToolError(OVER_LIMIT)
-            for run in (self.run, *self.run.sponsors):
-                run.budget.count_tool_call()
-
     def _render(self, value: Any) -> ToolResultMessage:
         try:
             return result_of(self.call, value)
-        except ValueError:
+        except Exception as error:
+            if self.run.must_propagate(error):
+                raise
             log.exception("Tool %s returned a value that cannot be written as JSON", self.call.name)
             return self._error(f"The tool ran, but the {type(value).__name__} that it returned cannot be shown.")
 
@@ -160,16 +137,6 @@ class Execution:
 
     def _error(self, text: str) -> ToolResultMessage:
         return ToolResultMessage.error(self.call, text)
-
-
-def _as_the_tool_reads_it(call: ToolCall, validated: dict[str, Any]) -> ToolCall:
-    """A model that writes "true" or "500" must not slip past a policy that looks for True or 500."""
-    coerced = {
-        name: value
-        for name, value in validated.items()
-        if type(value) in (bool, int, float) and type(call.arguments.get(name, value)) is not type(value)
-    }
-    return call.replace(arguments=call.arguments | coerced) if coerced else call
 
 
 def _within(run: Run, token: CancellationToken, steps: Generator[None, None, Any]) -> Generator[None, None, Any]:

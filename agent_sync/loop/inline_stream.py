@@ -17,9 +17,7 @@ from agent_sync.loop.run import Run
 from agent_sync.loop.stream import EventStream
 from agent_sync.result import OutputT, RunResult
 
-# Another thread takes the loop over only if its consumer has stayed away this long.
-_PATIENCE = 1.0
-_PATIENCE_AFTER_CANCEL = 0.1
+_PATIENCE = 0.25  # after a cancel, another thread ends the run if the one that iterates stays away this long
 _LOOK_SECONDS = 0.01
 
 
@@ -63,6 +61,7 @@ class InlineStream(EventStream[OutputT]):
     def __init__(self, run: Run) -> None:
         self.run_id = run.id
         self._run = run
+        self._iterating: threading.Thread | None = None
         self.stepper = Stepper(run)
 
     @property
@@ -70,22 +69,24 @@ class InlineStream(EventStream[OutputT]):
         return self._run.result is not None and not self.stepper.is_stepping
 
     def iter_events(self, heartbeat: float | None = None) -> Generator[Event | None, None, None]:
+        check_seconds("heartbeat", heartbeat)
         run, stepper, events = self._run, self.stepper, self.stepper.events
-        stepper.consumer = threading.current_thread()
+        stepper.consumer = self._iterating = threading.current_thread()
         try:
+            run.wake_at = inf if heartbeat is None else monotonic() + heartbeat
             while True:
-                while events:
+                if events:
                     yield events.popleft()
-                if run.result is not None and self.done and not events:
+                elif run.result is not None and self.done and not events:
                     return
-                run.wake_at = inf if heartbeat is None else monotonic() + heartbeat
-                while not events and not (run.result is not None and self.done):
+                else:
                     stepper.step()
                     if run.interruption is not None:
                         self._interrupted(run.interruption)
-                    if heartbeat is not None and not events and monotonic() >= run.wake_at:
-                        yield None
-                        break
+                    if heartbeat is None or events or monotonic() < run.wake_at:
+                        continue
+                    yield None
+                run.wake_at = inf if heartbeat is None else monotonic() + heartbeat
         except GeneratorExit:
             self._leave()
             raise
@@ -93,6 +94,8 @@ class InlineStream(EventStream[OutputT]):
             if stepper.is_stepping or run.result is not None:
                 raise
             self._interrupted(error)
+        finally:
+            self._iterating = None
 
     def __next__(self) -> Event:
         self._step_until(lambda: bool(self.stepper.events), inf)
@@ -103,7 +106,6 @@ class InlineStream(EventStream[OutputT]):
     def result(self, timeout: float | None = None) -> RunResult[OutputT]:
         check_seconds("timeout", timeout)
         until = inf if timeout is None else monotonic() + timeout
-        self._wait_for_consumer(until)
         self._step_until(lambda: monotonic() >= until, until)
         if self._run.result is None:
             raise TimeoutError(f"The run has not ended within {timeout} seconds.")
@@ -115,8 +117,7 @@ class InlineStream(EventStream[OutputT]):
 
     def close(self) -> None:
         self.cancel("closed")
-        if not self.stepper.is_stepping:
-            self._wait_for_consumer(inf)
+        if not self.stepper.is_stepping and self._is_ours(inf):
             self.stepper.abort()
             raise_interruption(self._run)
 
@@ -127,6 +128,8 @@ class InlineStream(EventStream[OutputT]):
         run = self._run
         try:
             while run.result is None and run.interruption is None and not satisfied():
+                if not self._is_ours(wake_at):
+                    return
                 self.stepper.consumer, run.wake_at = threading.current_thread(), wake_at
                 self.stepper.step()
         except BaseException as error:
@@ -148,14 +151,16 @@ class InlineStream(EventStream[OutputT]):
             if not sys.is_finalizing() and self.stepper.consumer is threading.current_thread():
                 self.stepper.abort()
 
-    def _wait_for_consumer(self, until: float) -> None:
-        """While another thread is iterating, the loop is its own, so that user code stays on it."""
+    def _is_ours(self, until: float) -> bool:
+        """Wait while another thread is iterating, so that user code stays there. False if the time ran out."""
         stepper, run = self.stepper, self._run
         steps, since = stepper.steps_taken, monotonic()
-        while (thread := stepper.consumer) and thread is not threading.current_thread() and thread.is_alive():
-            if stepper.is_stepping or stepper.steps_taken != steps:
+        while (thread := self._iterating) and thread is not threading.current_thread() and thread.is_alive():
+            if stepper.is_stepping or stepper.steps_taken != steps or not run.token.is_cancellation_requested:
                 steps, since = stepper.steps_taken, monotonic()
-            patience = _PATIENCE_AFTER_CANCEL if run.token.is_cancellation_requested else _PATIENCE
-            if self.done or monotonic() >= min(until, since + patience):
-                return
+            if self.done or monotonic() >= until:
+                return False
+            if monotonic() >= since + _PATIENCE:
+                self._iterating = None
             time.sleep(_LOOK_SECONDS)
+        return True

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from contextlib import closing
 
 from agent_sync.decisions import AskAgain, Deny
 from agent_sync.events import AgentStart, MessageUpdate
 from agent_sync.loop.model_turn import call_model, discard, prepare_request
-from agent_sync.loop.run import Run
+from agent_sync.loop.run import Run, Steps
 from agent_sync.loop.tool_batch import ToolBatch
 from agent_sync.messages import AssistantMessage, UserMessage
-
-Steps = Generator[None, None, None]
 
 
 def run_loop(run: Run) -> Steps:
@@ -27,8 +26,8 @@ def run_loop(run: Run) -> Steps:
     for hook in run.hooks["session_start"]:
         run.call(hook, run)
     yield
-    run.check("loop")
-    run.check("before_guardrails")
+    run.check("loop", budgets=False)  # a budget never loses the prompt
+    run.check("before_guardrails", budgets=False)
     run.screen(run.prompts)
     run.open_turn()
     for prompt in run.prompts:
@@ -49,7 +48,10 @@ def _take_turn(run: Run) -> Generator[None, None, bool]:
     if run.batch is None:  # a resumed run begins with the calls that were waiting
         run.check("before_agent")
         for hook in run.hooks["before_model"]:
-            run.call(hook, run)
+            if isinstance(steps := run.call(hook, run), Generator):
+                with closing(steps):
+                    while run.call(next, steps, True) is None:
+                        yield
         run.budget.turns += 1
         limit = run.last_turn() if run.tools else None
         message = yield from call_model(run, prepare_request(run, allow_tools=not limit))
@@ -62,7 +64,7 @@ def _take_turn(run: Run) -> Generator[None, None, bool]:
         run.check("before_tools")
         yield from batch.steps()
         if batch.paused:
-            run.settle("paused")
+            _pause(run, batch)
             return False
         run.batch = None
     run.close_turn()
@@ -77,6 +79,14 @@ def _take_turn(run: Run) -> Generator[None, None, bool]:
     return False
 
 
+def _pause(run: Run, batch: ToolBatch) -> None:
+    from agent_sync.loop.checkpoint import save_pause
+
+    batch.wind_down(pausing=True)
+    run.token.raise_if_cancelled()
+    run.settle("paused", **run.call(save_pause, run))
+
+
 def _commit_answer(run: Run, message: AssistantMessage, limit: str | None) -> AssistantMessage | None:
     """Pass the message by `after_model` and commit it. Returns None if the model is to be asked again."""
     if limit and message.tool_calls:
@@ -84,7 +94,7 @@ def _commit_answer(run: Run, message: AssistantMessage, limit: str | None) -> As
     for hook in run.hooks["after_model"]:
         verdict = run.ask(hook, (AssistantMessage, AskAgain, Deny), message)
         if isinstance(verdict, AskAgain):
-            run.feedback.append(UserMessage(text=verdict.feedback))
+            run.feedback.append(UserMessage.trusted(text=verdict.feedback.strip() or "Answer again."))
             discard(run, message)
             return None
         if isinstance(verdict, Deny):

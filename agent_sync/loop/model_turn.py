@@ -40,7 +40,7 @@ def shape_context(run: Run, messages: list[Message]) -> list[Message]:
 def call_model(run: Run, request: ModelRequest) -> Generator[None, None, AssistantMessage | None]:
     """Stream one answer. Returns None if it failed and a plugin wants another turn."""
     model = run.model
-    for payer in (run, *run.sponsors):
+    for payer in run.payers:
         run.call(payer.budget.price, EMPTY_USAGE, model.provider, model.name)  # an unknown price fails before any cost
     run.stage = "agent"
     run.open_message("assistant")

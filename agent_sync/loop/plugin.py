@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -37,8 +37,9 @@ class Plugin:
         """Before the user's messages are committed. `Deny` ends the run as blocked."""
         return None
 
-    def before_model(self, run: Run) -> None:
-        """Before each model call. It may `run.commit` messages."""
+    def before_model(self, run: Run) -> Generator[None, None, None] | None:
+        """Before each model call. It may `run.commit`. A slow one can yield, so that a stream's heartbeat goes on."""
+        return None
 
     def transform_context(self, run: Run, messages: list[Message]) -> Sequence[MessageLike]:
         """The messages for this model call only; the transcript is untouched."""
@@ -90,9 +91,9 @@ _HOOKS = [name for name in vars(Plugin) if not name.startswith("_")]
 Hooks = dict[str, tuple[Callable[..., Any], ...]]
 
 
-def collect_hooks(plugins: Iterable[Plugin], first: Hooks | None = None) -> Hooks:
-    """Each hook's overrides, after those of `first`. A hook that nobody overrides then costs nothing."""
-    hooks = dict(first or dict.fromkeys(_HOOKS, ()))
+def collect_hooks(plugins: Iterable[Plugin]) -> Hooks:
+    """Each hook's overrides. A hook that nobody overrides then costs nothing."""
+    hooks: Hooks = dict.fromkeys(_HOOKS, ())
     for plugin in plugins:
         if not isinstance(plugin, Plugin):
             raise TypeError(f"{plugin!r} is not a plugin; pass an instance of a Plugin subclass.")

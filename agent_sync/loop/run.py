@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from math import inf
@@ -14,11 +14,11 @@ from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_
 from agent_sync.cancellation.workers import log
 from agent_sync.decisions import Deny, Resumption
 from agent_sync.errors import AbortError
-from agent_sync.events import Event, MessageEnd, MessageStart, TurnEnd, TurnStart
 from agent_sync.history.mending import CallIds, mend
 from agent_sync.loop.budget import Budget
+from agent_sync.loop.emitter import Emitter
 from agent_sync.loop.plugin import Plugin, collect_hooks
-from agent_sync.messages import AssistantMessage, Message, ToolCall, Usage
+from agent_sync.messages import AssistantMessage, Frozen, Message, ToolCall, Usage
 from agent_sync.providers.model import Model
 from agent_sync.providers.registry import resolve_model
 from agent_sync.result import RunResult, Stage, Status
@@ -31,11 +31,14 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+# Work that pauses wherever a consumer may want the events so far.
+Steps = Generator[None, None, None]
+
 # The run whose tool is running on this thread.
 current_run: ContextVar[Run | None] = ContextVar("agent_sync_run", default=None)
 
 
-class Run:
+class Run(Emitter):
     """What a plugin's hooks are given.
 
     Invariant: whatever stops a run cancels its `token`, and the loop leaves with `AbortError` at its next check.
@@ -52,6 +55,7 @@ class Run:
         cancellation_token: TokenLike | None = None,
         timeout: float | None = None,
     ) -> None:
+        super().__init__()
         self.token = CancellationToken(cancellation_token, ambient_token.get(), timeout=timeout)
         """Cancelled by a Stop, by the deadline, and when the run fails."""
         self.id = os.urandom(16).hex()
@@ -81,16 +85,12 @@ class Run:
         self.propagate: tuple[type[BaseException], ...] = config.propagate + inherited
         self.config, self.hooks = config, config.hooks
         self.prompts = prompts
-        self.listeners: list[Callable[[Event], object]] = [partial(hook, self) for hook in self.hooks["on_event"]]
-        self.outbox: Callable[[Event], object] | None = None
-        self._backlog: list[Event] | None = None
+        self.listeners += [partial(hook, self) for hook in self.hooks["on_event"]]
         self.wake_at = inf
         self.resumed: dict[str, Resumption] = {}
         self.resumed_calls: Sequence[ToolCall] = ()
 
         self.stage: Stage = "loop"
-        self.turn_is_open = False
-        self.message_is_open = False
         self.answer: Accumulator | None = None
         self.batch: ToolBatch | None = None
         self.feedback: list[Message] = []
@@ -124,6 +124,11 @@ class Run:
         """What this run and its sub-agents have used so far."""
         return self.budget.usage
 
+    @property
+    def payers(self) -> tuple[Run, ...]:
+        """This run and its sponsors."""
+        return (self, *self.sponsors)
+
     def find_tool(self, name: str) -> Tool | None:
         """The tool in force with that name."""
         return next((tool for tool in self._tools if tool.name == name), None)
@@ -140,29 +145,6 @@ class Run:
         self.hooks = {name: tuple(h for h in hooks if h not in own[name]) for name, hooks in self.hooks.items()}
         self.listeners = [each for each in self.listeners if getattr(each, "func", None) not in own["on_event"]]
 
-    def emit(self, event: Event) -> None:
-        """Hand an event to every listener and to the stream. A listener that raises stops the run, not the event."""
-        if self._backlog is not None:  # from a listener: it waits its turn, so that all see one order
-            self._backlog.append(event)
-        elif self.listeners:
-            self._deliver([event])
-        elif self.outbox:
-            self.outbox(event)
-
-    def _deliver(self, backlog: list[Event]) -> None:
-        try:
-            self._backlog = backlog
-            for event in backlog:
-                for listener in self.listeners:
-                    try:
-                        listener(event)
-                    except BaseException as error:
-                        self.fail(error)
-                if self.outbox:
-                    self.outbox(event)
-        finally:
-            self._backlog = None
-
     def commit(self, message: Message) -> None:
         """Add a message to the transcript, and only then announce it."""
         self.messages.append(message)
@@ -171,7 +153,7 @@ class Run:
 
     def spend(self, usage: Usage, provider: str, model: str) -> None:
         """Count a model call, in this run's budget and its sponsors'."""
-        for run in (self, *self.sponsors):
+        for run in self.payers:
             try:
                 run.budget.spend(usage, provider, model)
             except Exception as error:
@@ -179,7 +161,7 @@ class Run:
 
     def may_call_tools(self) -> bool:
         """Whether this run and its sponsors all have tool calls left."""
-        return all(run.budget.has_tool_calls() for run in (self, *self.sponsors))
+        return all(run.budget.has_tool_calls() for run in self.payers)
 
     def last_turn(self) -> str | None:
         """The limit that makes the current turn the last, if any."""
@@ -187,31 +169,12 @@ class Run:
             return "max_tool_calls"
         return None if self.budget.has_turns() else "max_turns"
 
-    def open_turn(self) -> None:
-        if not self.turn_is_open:
-            self.turn_is_open = True
-            self.emit(TurnStart())
-
-    def close_turn(self) -> None:
-        if self.turn_is_open:
-            self.turn_is_open = False
-            self.emit(TurnEnd())
-
-    def open_message(self, role: str) -> None:
-        if not self.message_is_open:
-            self.message_is_open = True
-            self.emit(MessageStart(role))
-
-    def close_message(self, message: Message, *, committed: bool) -> None:
-        self.open_message(message.role)
-        self.message_is_open = False
-        self.emit(MessageEnd(message, committed))
-
-    def check(self, stage: Stage) -> None:
+    def check(self, stage: Stage, *, budgets: bool = True) -> None:
         """Enter a stage, or raise `AbortError` if the run must stop."""
         self.stage = stage
-        if not self.token.poll() and stage not in ("loop", "before_guardrails"):  # a budget never loses the prompt
-            for run in (self, *self.sponsors):
+        # A slow flag is left to the poller, except where a tool would act on an old reading.
+        if not self.token.poll(slow_flags=stage == "tools", propagate=self.propagate) and budgets:
+            for run in self.payers:
                 if limit := run.budget.exhausted():
                     run.stop("limited", limit=limit)
         self.token.raise_if_cancelled()
@@ -232,7 +195,7 @@ class Run:
             name = getattr(hook, "__qualname__", "A hook")
             self.fail(TypeError(f"{name} returned {type(answer).__name__}; it must return None or {allowed}."))
             raise AbortError("failed")
-        return answer
+        return self.call(answer.validated) if isinstance(answer, Frozen) else answer
 
     def screen(self, prompts: Sequence[Message]) -> None:
         """Pass the user's messages by the input guardrails. Raises `AbortError` if they are blocked."""
@@ -266,12 +229,12 @@ class Run:
         """Stop because user code or the model raised."""
         if self.must_propagate(error):
             self.interrupt(error)
-        elif isinstance(error, AbortError) and self.token.poll():
+        elif isinstance(error, AbortError) and self.token.poll(slow_flags=False):
             pass
         else:
             if self.result is None:
                 self.error = self.error or error
-                self.token.poll()
+                self.token.poll(slow_flags=False)
                 self.stop("error", error=error)
             if self.outcome[1].get("error") is not error:
                 log.error("An error was raised in a run that had already stopped", exc_info=error)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from math import inf
 from threading import get_ident
@@ -13,12 +13,11 @@ from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.cancellation.workers import spawn
 from agent_sync.events import Event, ToolExecutionEnd, ToolExecutionStart
-from agent_sync.loop.execution import INTERRUPTED, NOT_RUN, STILL_RUNNING, WAITING, Execution
-from agent_sync.loop.run import Run
+from agent_sync.history.mending import WAITING
+from agent_sync.loop.execution import INTERRUPTED, NOT_RUN, STILL_RUNNING, Execution
+from agent_sync.loop.run import Run, Steps
 from agent_sync.messages import ToolCall
 from agent_sync.tools.tool import Tool
-
-Steps = Generator[None, None, None]
 
 
 class ToolBatch:
@@ -42,7 +41,7 @@ class ToolBatch:
         run = self._run
         for execution in self._executions:
             yield from self._wait_for_workers(at_most=(run.limits.max_parallel_tools or inf) - 1)
-            run.check("tools")
+            run.check("tools", budgets=not self._on_workers)  # a soft limit does not cut a running tool short
             execution.admit()
             if not execution.pause:
                 execution.is_announced = True
@@ -51,14 +50,13 @@ class ToolBatch:
             if execution.tool is None:
                 self._finish(execution)
             else:
-                run.check("tools")
+                run.check("tools", budgets=False)
                 yield from self._start(execution, execution.tool)
             yield
         yield from self._wait_for_workers(at_most=0)
-        run.token.poll()
-        run.token.raise_if_cancelled()
+        run.check("tools", budgets=False)
 
-    def wind_down(self) -> None:
+    def wind_down(self, *, pausing: bool = False) -> None:
         """Give workers their grace, then answer every call that has no result yet."""
         run = self._run
         until = monotonic() + (0 if run.interruption else run.limits.cancel_grace)
@@ -68,7 +66,7 @@ class ToolBatch:
         self._on_workers.clear()
         for execution in self._executions:
             if execution.pause and not execution.is_announced:
-                execution.assume(WAITING if run.outcome[0] == "paused" else NOT_RUN)
+                execution.assume(WAITING if pausing else NOT_RUN)
             self._finish(execution)
         # Stand-ins for paused calls come last, so that a resumed run replaces only the end of the transcript.
         for execution in self.paused:

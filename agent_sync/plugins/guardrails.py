@@ -88,7 +88,7 @@ def judged_by(judge: Agent[Any]) -> Check:
         # The fence cannot be guessed, so the text cannot close it.
         prompt = _JUDGE_PROMPT.format(fence=f"----{run.id}----", text=text)
         hearing = judge.new_run(prompt, context=run.context, cancellation_token=run.token)
-        hearing.parent, hearing.sponsors = run, (run, *run.sponsors)
+        hearing.parent, hearing.sponsors = run, run.payers
         result = invoke(hearing)
         run.token.raise_if_cancelled()
         result.raise_for_status()

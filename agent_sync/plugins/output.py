@@ -11,7 +11,7 @@ from pydantic_core import from_json
 
 from agent_sync.decisions import AskAgain
 from agent_sync.errors import OutputValidationError
-from agent_sync.events import Event, MessageStart, MessageUpdate
+from agent_sync.events import Event, MessageEnd, MessageStart, MessageUpdate
 from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run
 from agent_sync.messages import AssistantMessage
@@ -61,6 +61,10 @@ class TypedOutput(Plugin):
     def on_event(self, run: Run, event: Event) -> None:
         if type(event) is MessageStart:
             run.state[self, "draft"] = _Draft()
+        elif type(event) is MessageEnd and (self, "valid") in run.state:
+            value = run.state.pop((self, "valid"))
+            if event.committed:  # not before: a guardrail may still block it
+                run.extras["output"] = value
         elif type(event) is MessageUpdate and event.text:
             self._extend(run, run.state.setdefault((self, "draft"), _Draft()), event.text)
 
@@ -71,7 +75,7 @@ class TypedOutput(Plugin):
         if message.stop_reason == "refusal":
             raise OutputValidationError("The model refused to answer.")
         try:
-            run.extras["output"] = self.parse(message.text)
+            run.state[self, "valid"] = self.parse(message.text)
         except ValidationError as error:
             problems = describe_problems(error)
             failures = run.state[self] = run.state.get(self, 0) + 1

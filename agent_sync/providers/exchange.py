@@ -17,11 +17,12 @@ from agent_sync.errors import AbortError, BrokenStreamError, ProviderError, Prov
 from agent_sync.providers.address import BaseUrl
 from agent_sync.providers.faults import MAX_ERROR_BYTES, Advice, http_error, redact
 from agent_sync.providers.model import CallStatus
-from agent_sync.providers.wire import Auth, WireFormat
+from agent_sync.providers.wire import ANSWER_IS_WHOLE, Auth, WireFormat
 from agent_sync.transport.client import NETWORK_ERRORS, Client, drain, read_body
 from agent_sync.transport.line import Line
 from agent_sync.transport.watchdog import Watchdog
 
+_TRAILER_SECONDS = 5  # for the usage that follows a whole answer
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 _SECRET_HEADERS = ("auth", "key", "token", "secret", "cookie")
 
@@ -63,7 +64,10 @@ class Exchange:
             fault = error
         if fault:
             # Raised outside the handler, so that no chained error carries the request and its key.
-            raise self._describe(fault)
+            try:
+                raise self._describe(fault)
+            finally:  # or the error and this frame, which holds the body, would wait for the collector
+                fault = self._break = None
 
     def _converse(self) -> Generator[Chunk, None, ProviderError | None]:
         endpoint, idle_timeout = self._endpoint, self._endpoint.idle_timeout
@@ -79,6 +83,8 @@ class Exchange:
                     watchdog.due = inf  # time spent waiting for a slow consumer is not the model's
                     yield chunk
                     watchdog.due = monotonic() + idle_timeout
+                elif chunk is ANSWER_IS_WHOLE:
+                    watchdog.hurry(min(_TRAILER_SECONDS, idle_timeout))
                 else:
                     yield chunk
             if not self._break:

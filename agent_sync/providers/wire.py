@@ -20,6 +20,9 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # Given the URL and body of an attempt, returns its secret headers. It runs on the worker, and may block.
 Auth = Callable[[str, bytes], Mapping[str, str]]
 
+# A decoder yields this at a finish reason, so that a server that then holds the stream open is not waited for long.
+ANSWER_IS_WHOLE = Chunk()
+
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
 
 

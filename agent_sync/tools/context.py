@@ -36,6 +36,8 @@ class ToolContext:
         """Adds an event to the run's stream, from any thread."""
         self.resumed = resumed
         """Set if this call had paused the run."""
+        self.unanswered: Pause | None = None
+        """Set by `ask`, so that the run pauses even if the tool catches every exception."""
         self._questions_asked = 0
 
     def progress(self, message: str = "", **detail: Any) -> None:
@@ -52,7 +54,8 @@ class ToolContext:
             answers.append(decision)
         self._questions_asked += 1
         if self._questions_asked > len(answers):
-            raise Pause([PendingCall(**vars(self.call), question=question)], answers)
+            self.unanswered = Pause([PendingCall(**vars(self.call), question=question)], answers)
+            raise Pause(self.unanswered.pending, answers)
         return str(answers[self._questions_asked - 1])
 
     @cached_property

@@ -20,7 +20,7 @@ from agent_sync.tools.context import ToolContext
 from agent_sync.tools.docstring import read_docstring
 
 _MOST_PROBLEMS = 10
-_STRICT = ConfigDict(extra="forbid")
+_STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class UntitledSchema(GenerateJsonSchema):
@@ -43,11 +43,13 @@ class Signature:
         if isinstance(function, functools.partial):  # what the program has bound is not the model's to change
             parameters = {key: value for key, value in parameters.items() if key not in function.keywords}
         first = next(iter(parameters.values()), None)
-        self.needs_instance = bool(first and first.name in ("self", "cls"))
+        self.needs_instance = bool(
+            first and (first.name == "self" or (first.name == "cls" and first.annotation is first.empty))
+        )
         if first and self.needs_instance:
             del parameters[first.name]
 
-        self.description, described = read_docstring(inspect.getdoc(source), parameters)
+        self.description, described = read_docstring(_docstring(source), parameters)
         self._context_names: list[str] = []
         self._names: dict[str, str] = {}
         model_fields: dict[str, Any] = {}
@@ -60,6 +62,11 @@ class Signature:
             key = f"p{len(model_fields)}"
             self._names[key] = parameter.name
             default = ... if parameter.default is parameter.empty else parameter.default
+            for note in getattr(annotation, "__metadata__", ()):
+                if isinstance(note, str):
+                    described[parameter.name] = note
+            if default is None and isinstance(annotation, type) and annotation is not Any:
+                annotation = typing.Optional[annotation]  # noqa: UP045 - not every annotation has `|`
             model_fields[key] = (Annotated[annotation, Field(alias=parameter.name)], default)
         try:
             self._model = create_model(name, __config__=_STRICT, **model_fields)
@@ -111,6 +118,12 @@ def _source_of(function: Any) -> Any:
     while isinstance(function, functools.partial):
         function = function.func
     return function if inspect.isroutine(function) or inspect.isclass(function) else function.__call__
+
+
+def _docstring(source: Any) -> str | None:
+    if source.__name__ == "__call__":  # getdoc would inherit "Call self as a function."
+        return source.__doc__ or inspect.getdoc(source.__self__)
+    return inspect.getdoc(source)
 
 
 def _annotation(source: Any, parameter: inspect.Parameter, name: str) -> Any:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import json
+import os
 import re
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from pydantic_core import to_json
+from pydantic_core import to_json, to_jsonable_python
 
 from agent_sync.checks import check_seconds, listed
-from agent_sync.jsontext import encode_json, well_formed
+from agent_sync.jsontext import well_formed
 from agent_sync.messages import Media, ToolCall, ToolResultMessage, join_parts
 from agent_sync.tools.context import ToolContext
 
@@ -99,7 +101,11 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def execute(self, arguments: dict[str, Any], ctx: ToolContext) -> Any:
         function: Callable[..., Any] = self.function
-        return function(**arguments, **self._signature.context_keywords(ctx))
+        value = function(**arguments, **self._signature.context_keywords(ctx))
+        if inspect.iscoroutine(value):  # a decorator hid it from the check at definition
+            value.close()
+            raise TypeError(f"{self.name} cannot be a tool because it is async; use a plain def.")
+        return value
 
 
 ToolLike = Tool | Callable[..., Any]
@@ -166,8 +172,14 @@ def _as_text(value: Any) -> str:
         return well_formed("".join(value or "") if type(value) is not str else value)
     try:
         return to_json(value, fallback=_simplify).decode()
-    except ValueError:
-        return encode_json(value).decode()
+    except ValueError:  # it holds bytes or a file name that are not UTF-8
+        return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_simplify_bytes))
+
+
+def _simplify_bytes(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return to_jsonable_python(value, bytes_mode="base64", fallback=_simplify)
 
 
 def _simplify(value: Any) -> Any:

@@ -9,7 +9,7 @@ from time import monotonic, time
 from typing import TypeVar
 
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.checks import check_count, check_seconds
+from agent_sync.checks import check_count, check_given, check_seconds
 from agent_sync.errors import ProviderError
 
 T = TypeVar("T")
@@ -31,6 +31,7 @@ class Retry:
         check_count("max_retries", self.max_retries, least=0)
         for name in ("base_delay", "max_delay", "max_retry_after"):
             check_seconds(name, getattr(self, name))
+        check_given(**vars(self))
 
     def call(
         self,

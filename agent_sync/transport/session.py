@@ -31,6 +31,8 @@ def _closing_on_failure(line: Line) -> Iterator[None]:
     try:
         yield
         line.token.raise_if_cancelled()
+    except GeneratorExit:  # the rest of the body may still be read
+        raise
     except BaseException as error:
         line.close()
         if _came_while_waiting(error):

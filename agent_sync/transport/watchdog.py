@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from math import inf
 from time import monotonic
 
@@ -19,6 +20,13 @@ class Watchdog:
         self._token = token
         self._idle_timeout = idle_timeout
         self._stopped = False
+        self._withdraw: Callable[[], object] = lambda: None
+        self._look()
+
+    def hurry(self, seconds: float) -> None:
+        """Be due sooner than the idle timeout."""
+        self._withdraw()
+        self.due = monotonic() + seconds
         self._look()
 
     def stop(self) -> None:
@@ -29,15 +37,10 @@ class Watchdog:
 
     def _look(self) -> None:
         now = monotonic()
-        self._withdraw = _nothing
         if now >= self.due:
             self._token.cancel(STALLED)
         elif not self._stopped:
-            # `due` is never moved to less than `idle_timeout` ahead, so this look cannot come late.
+            # Except by `hurry`, `due` is never moved to less than `idle_timeout` ahead, so this look cannot come late.
             self._withdraw = call_at(min(self.due, now + self._idle_timeout), self._look)
             if self._stopped:
                 self._withdraw()
-
-
-def _nothing() -> object:
-    return None

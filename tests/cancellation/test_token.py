@@ -270,3 +270,18 @@ def test_a_child_that_finds_a_deadline_before_the_clock_does_cancels_the_tokens_
     parent.on_cancellation_requested(fired.set)
     assert eventually(lambda: CancellationToken(parent).wait(0.001))
     assert fired.is_set() and parent.reason == "timeout"
+
+
+def test_a_second_signal_can_interrupt_the_first_handlers_cancel():
+    python("""
+import signal
+from agent_sync import CancellationToken
+parent, heard = CancellationToken(), []
+child = CancellationToken(parent)
+signal.signal(signal.SIGUSR1, lambda *_: parent.cancel("first"))
+signal.signal(signal.SIGUSR2, lambda *_: parent.cancel("second"))
+child.on_cancellation_requested(lambda: heard.append(child.reason))
+child.on_cancellation_requested(lambda: signal.raise_signal(signal.SIGUSR2))
+signal.raise_signal(signal.SIGUSR1)
+assert heard == ["first"]
+""")

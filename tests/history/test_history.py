@@ -212,3 +212,18 @@ def test_prompts_take_text_media_and_messages(tmp_path):
     (tmp_path / "a").touch()
     with pytest.raises(ValueError, match="media_type="):
         Media.from_file(tmp_path / "a")
+
+
+def test_what_would_not_load_again_is_refused_before_it_is_saved():
+    class Note(CustomMessage):
+        author: int
+
+    with pytest.raises(TypeError, match="added fields"):
+        dump_messages([Note(author=1)])
+    with pytest.raises(ValueError, match="JSON"):
+        CustomMessage(data={"at": object()})
+
+
+@pytest.mark.parametrize(("content", "text"), [({"units": 4}, '{"units":4}'), (4, "4"), ([{"a": 1}], '[{"a":1}]')])
+def test_a_result_that_was_stored_as_data_becomes_json(content, text):
+    assert read_messages([answers("c", content)])[0].text == text

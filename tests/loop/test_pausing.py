@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_sync import Agent, CancellationToken, Deny, Limits, RunError, StoredDataError, ToolContext, tool
+from agent_sync import Agent, CancellationToken, Deny, Limits, Pause, RunError, StoredDataError, ToolContext, tool
 from agent_sync.testing import ScriptedModel, call, say
 from agent_sync.testing.invariants import check_run
 from tests.support import hooks, python, results, texts
@@ -119,3 +119,43 @@ def test_a_tool_can_ask_the_user_questions(parallel):
 def test_an_approval_rule_sees_a_number_that_the_model_wrote_as_text():
     agent, ran = clerk(call("refund", amount="500"))
     assert agent.invoke("Go").status == "paused" and not ran
+
+
+def test_an_approval_rule_sees_defaults_and_no_nan():
+    @tool(needs_approval=lambda call: call.arguments["force"] or call.arguments["share"] > 0.5)
+    def wipe(share: float, force: bool = True) -> None:
+        pytest.fail("it ran unapproved")
+
+    model = ScriptedModel(call("wipe", share="NaN", force=False), call("wipe", share=0))
+    paused = Agent(model, tools=[wipe]).invoke("Go")
+    assert paused.status == "paused" and "finite" in results(paused)[0].text
+
+
+def test_a_log_of_new_messages_keeps_the_real_result_of_a_paused_call():
+    agent, _ = clerk(BOTH, "Done.", "Fine.")
+    paused = agent.invoke("Go")
+    log = paused.new_messages + agent.resume(paused.checkpoint, {paused.pending[0].id: True}).new_messages
+    assert texts(results(agent.invoke("Well?", history=log))) == ["refunded 500", "refunded 5"]
+
+
+def test_a_plugins_pause_can_be_approved():
+    agent, ran = clerk(call("refund", amount=5), "Done.", plugins=[hooks(before_tool_call=lambda run, call: Pause())])
+    paused = agent.invoke("Go")
+    assert agent.resume(paused.checkpoint, {paused.pending[0].id: True}).content == "Done." and ran == [5]
+
+
+def test_a_pause_that_cannot_be_saved_fails_the_run():
+    agent, _ = clerk(BOTH, plugins=[hooks(before_tool_call=lambda run, call: Pause(saved=object()))])
+    run = agent.start("Go")
+    check_run(list(run), run.result())
+    assert run.result().status == "error"
+
+
+def test_a_tool_that_catches_everything_still_pauses_for_its_question():
+    def book(ctx: ToolContext) -> str:
+        try:
+            return ctx.ask("Where?")
+        except Exception:
+            return "It went wrong."
+
+    assert Agent(ScriptedModel(call("book")), tools=[book]).invoke("Go").pending[0].question == "Where?"

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 
@@ -12,6 +13,7 @@ from agent_sync import (
     CancellationToken,
     ContextOverflowError,
     CustomMessage,
+    Deny,
     Limits,
     LoopConfig,
     Plugin,
@@ -239,9 +241,69 @@ def test_cost_is_a_budget_and_an_unknown_price_is_an_error(server):
         (lambda agent: Agent(agent.model, guardrails=[print]), "input_guardrail"),
         (lambda agent: Limits(max_turns=-1), "max_turns must be 1 or more"),
         (lambda agent: Limits(max_tool_calls=1.5), "whole number"),
+        (lambda agent: Limits(max_output_retries=None), "not None"),
         (lambda agent: Limits(max_cost=0), "max_cost"),
     ],
 )
 def test_bad_arguments_raise_from_the_call_itself(mistake, complaint):
     with pytest.raises((TypeError, ValueError, AttributeError), match=complaint):
         mistake(Agent(ScriptedModel()))
+
+
+@pytest.mark.parametrize(
+    ("hook", "function"),
+    [
+        ("before_tool_call", lambda run, call: Deny(None)),
+        ("after_model", lambda run, message: AskAgain(OSError())),
+        ("after_model", lambda run, message: message.replace(text=None)),
+        ("after_tool_call", lambda run, call, result: result.replace(content="[redacted]")),
+        ("after_tool_call", lambda run, call, result: result.model_copy(update={"content": "[redacted]"})),
+    ],
+)
+def test_a_bad_value_from_a_hook_fails_the_run_and_spoils_nothing(hook, function):
+    result = finished(
+        Agent(ScriptedModel(call("ping")), tools=[ping], plugins=[hooks(**{hook: function})]).stream("Go")
+    )
+    assert result.status == "error" and "pong" not in texts(result.messages)
+
+
+def test_a_hook_may_pass_on_text_that_is_not_well_formed():
+    plugin = hooks(after_model=lambda run, message: message.replace(text="\udcff"))
+    assert Agent(ScriptedModel("Hi"), plugins=[plugin]).invoke("Go").status == "completed"
+
+
+def test_a_run_whose_state_a_plugin_has_wrecked_still_ends():
+    plugin = hooks(prepare_next_turn=lambda run: run.messages.append({}))
+    run = Agent(ScriptedModel(call("ping")), tools=[ping], plugins=[plugin]).start("Go")
+    assert list(run)[-1].result.status == "error" and roles(run.result().messages) == ["user", "assistant", "tool"]
+
+
+def test_shown_text_is_kept_if_a_hook_obeys_the_cancel():
+    plugin = hooks(after_model=lambda run, message: run.token.cancel() or run.token.raise_if_cancelled())
+    result = finished(Agent(ScriptedModel("Hello"), plugins=[plugin]).stream("Go"))
+    assert (result.status, result.content, result.usage.input_tokens) == ("cancelled", "Hello", 10)
+
+
+def test_a_slow_flag_is_read_once_on_the_callers_thread_and_then_left_to_the_poller():
+    threads = []
+
+    def flag():
+        threads.append(threading.current_thread())
+        return threading.Event().wait(0.15)
+
+    assert Agent(ScriptedModel("Hello")).invoke("Go", cancellation_token=flag).content == "Hello"
+    assert threads.count(threading.current_thread()) == 1
+
+
+def test_what_must_propagate_is_not_lost_in_a_flag():
+    with pytest.raises(OSError, match="soft limit"):
+        Agent(ScriptedModel("Hello"), propagate=[OSError]).invoke(
+            "Go", cancellation_token=raises(OSError("soft limit"))
+        )
+
+
+def test_a_history_that_ends_with_an_unanswered_call_is_continued():
+    history = Agent(ScriptedModel(call("ping"), "Pong"), tools=[ping]).invoke("Go").messages
+    assert "unknown" in results(Agent(ScriptedModel("Sorry.")).invoke(history=history[:2]))[0].text
+    with pytest.raises(ValueError, match="nothing to answer"):
+        Agent(ScriptedModel()).invoke(history=history[2:3])

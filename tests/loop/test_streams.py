@@ -290,6 +290,10 @@ def test_no_event_loop_is_needed_or_in_the_way():
         return Agent(ScriptedModel("Hello")).invoke("Hi").content
 
     assert asyncio.run(cell()) == "Hello"
+    asyncio.set_event_loop(closed := asyncio.new_event_loop())
+    closed.close()
+    assert Agent(ScriptedModel("Hello")).invoke("Hi").content == "Hello"
+    asyncio.set_event_loop(None)
 
 
 def test_a_model_that_ends_while_the_cancel_is_still_spreading_has_not_finished():
@@ -309,3 +313,19 @@ def test_a_model_that_ends_while_the_cancel_is_still_spreading_has_not_finished(
     result = Agent(Quick()).invoke("Hi", cancellation_token=token)
     ended.set()
     assert result.status == "cancelled"
+
+
+def test_a_watcher_leaves_the_tools_to_a_slow_consumer():
+    threads = []
+
+    def where() -> None:
+        threads.append(threading.current_thread())
+
+    run = Agent(ScriptedModel(call("where"), "Done."), tools=[where]).stream("Go")
+    events = iter(run)
+    next(events)
+    watcher = in_thread(run.result)
+    watcher.join(0.5)  # the slowness under test
+    list(events)
+    watcher.join(PATIENCE)
+    assert threads == [threading.current_thread()] and not watcher.is_alive()

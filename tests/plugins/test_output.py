@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from agent_sync import Agent, Limits, OutputValidationError, RunError
+from agent_sync import Agent, Limits, OutputValidationError, RunError, deny_pattern, output_guardrail
 from agent_sync.testing import ScriptedModel, call, say
 from tests.support import texts
 
@@ -88,3 +88,9 @@ def test_a_long_answer_is_not_parsed_again_for_each_delta():
 def test_a_type_that_json_cannot_express_is_refused():
     with pytest.raises(TypeError, match="output_type"):
         Agent(ScriptedModel(), output_type=socket.socket)
+
+
+def test_a_blocked_answer_leaves_no_value_behind():
+    agent = Agent(ScriptedModel('{"x": 4111}'), output_type=Point, guardrails=[output_guardrail(deny_pattern("4111"))])
+    events = [event.to_dict() for event in agent.stream("Go")]
+    assert events[-1]["result"]["extras"] == {} and "partial_output" not in [event["type"] for event in events]

@@ -48,9 +48,10 @@ def test_either_end_marker_is_enough(server, ending):
     assert answer_to(server, CHAT, sse(delta(content="Hi"), *ending)).stop_reason == "stop"
 
 
-def test_a_finished_answer_survives_a_server_that_then_goes_silent(server):
+def test_a_finished_answer_survives_a_server_that_then_goes_silent(server, monkeypatch):
+    monkeypatch.setattr("agent_sync.providers.exchange._TRAILER_SECONDS", 0.05)
     reply = Reply(raw=sse(delta("stop", content="Hi")), end="stall")
-    assert answer_to(server, CHAT, reply, idle_timeout=0.05).text == "Hi"
+    assert answer_to(server, CHAT, reply).text == "Hi"
 
 
 def test_a_damaged_event_is_never_skipped(server):

@@ -8,6 +8,7 @@ import functools
 import socket
 import sqlite3
 import uuid
+from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
@@ -144,6 +145,7 @@ def test_common_values_become_text():
         (record, f'{{"on":"2027-01-02","cost":"1.50","id":"{uuid.UUID(int=0)}"}}'),
         (database.execute("select 1 as n").fetchall(), '[{"n":1}]'),
         (["name-\udcff"], '["name-\ufffd"]'),
+        ({"id": b"\xff\x00", "at": Path("a-\udcff")}, '{"id":"_wA=","at":"a-\ufffd"}'),
         (["A chart:", picture], "A chart:"),
     ]
     made = [result_of(ToolCall(id="c", name="f", arguments={}), value) for value, _ in expected]
@@ -151,3 +153,19 @@ def test_common_values_become_text():
         0
     ].data == picture.data
     database.close()
+
+
+def test_signatures_as_people_write_them(server):
+    def find(cls: Annotated[str, "A CSS class."], limit: int = None, price: float = float("inf")) -> list:  # noqa: RUF013
+        return [cls, limit]
+
+    server.script(call("find", cls="a", limit=None), "Done.")
+    assert results(Agent(server.model(), tools=[find]).invoke("Go"))[0].text == '["a",null]'
+    sent = server.requests[0].body["tools"][0]["function"]["parameters"]["properties"]
+    assert sent["cls"]["description"] == "A CSS class." and sent["price"]["default"] is None
+    assert tool(Shop(1)).description == ""
+
+
+def test_an_async_function_that_a_decorator_hides_does_not_pass_for_a_success():
+    hidden = functools.wraps(waits)(lambda: waits())
+    assert results(Agent(ScriptedModel(call("waits"), "Done."), tools=[hidden]).invoke("Go"))[0].is_error

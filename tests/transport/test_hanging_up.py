@@ -252,3 +252,17 @@ def test_a_cancellable_session_is_an_ordinary_one_and_leaves_nothing(server):
             http.get(server.url, timeout=0.05)
     assert unread.ok and server.requests[2].hung_up.wait(PATIENCE)
     assert eventually(lambda: open_descriptors() <= before) and not token._listeners
+
+
+def test_a_download_can_be_peeked_at():
+    with socket.create_server(("127.0.0.1", 0)) as listener, cancellable_session(CancellationToken()) as http:
+
+        def answer():
+            connection, _ = listener.accept()
+            connection.recv(65536)
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 1000004\r\n\r\n%PDF" + bytes(1_000_000))
+            has_ended(connection)
+
+        in_thread(answer)
+        response = http.get(f"http://127.0.0.1:{listener.getsockname()[1]}", stream=True)
+        assert next(response.iter_content(4)) == b"%PDF" and len(b"".join(response.iter_content(65536))) == 1_000_000

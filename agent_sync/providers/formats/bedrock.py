@@ -33,7 +33,7 @@ from agent_sync.providers.formats.transcript import (
 )
 from agent_sync.providers.model import ModelRequest
 from agent_sync.providers.replay import Layout, pieces
-from agent_sync.providers.wire import Json, ModelSettings, WireFormat, present
+from agent_sync.providers.wire import ANSWER_IS_WHOLE, Json, ModelSettings, WireFormat, present
 from agent_sync.transport.aws_events import Headers, read_frames
 
 _STOP_REASONS: dict[str, StopReason] = {
@@ -112,6 +112,7 @@ class BedrockConverse(WireFormat):
                 yield from answer.start(event.get("contentBlockIndex"), event.get("start") or {})
             elif kind == "messageStop":
                 stop_reason = as_text(decode_json(payload).get("stopReason"))
+                yield ANSWER_IS_WHOLE
             elif kind == "metadata" and (usage := decode_json(payload).get("usage")):
                 has_usage = True
                 yield _read_usage(usage)

@@ -34,7 +34,7 @@ from agent_sync.providers.formats.transcript import (
     with_tool_media_as_user_turns,
 )
 from agent_sync.providers.model import ModelRequest
-from agent_sync.providers.wire import Json, ModelSettings, WireFormat, present
+from agent_sync.providers.wire import ANSWER_IS_WHOLE, Json, ModelSettings, WireFormat, present
 
 _STOP_REASONS: dict[str, StopReason] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
 
@@ -264,6 +264,7 @@ class _Answer:
                 if reason in ("error", "insufficient_system_resource"):
                     raise stream_error(choice.get("error") or f"The model stopped with the finish reason {reason!r}.")
                 self.finish_reason = reason
+                yield ANSWER_IS_WHOLE
             usage = usage or choice.get("usage")
         if usage:
             yield _read_usage(usage)

@@ -31,7 +31,7 @@ from agent_sync.providers.formats.reading import (
 from agent_sync.providers.formats.transcript import portable_name, system_text, turns, with_tool_media_as_user_turns
 from agent_sync.providers.model import ModelRequest
 from agent_sync.providers.replay import Layout, pieces
-from agent_sync.providers.wire import Json, ModelSettings, WireFormat, present
+from agent_sync.providers.wire import ANSWER_IS_WHOLE, Json, ModelSettings, WireFormat, present
 
 # What Google says to send with a call that another model made: "skip_thought_signature_validator" in base64.
 _NO_SIGNATURE = "c2tpcF90aG91Z2h0X3NpZ25hdHVyZV92YWxpZGF0b3I="
@@ -187,6 +187,7 @@ def _decode(payloads: Iterable[Json], ending: Json) -> Iterator[Chunk]:
                 layout.add_block(part)
         if candidate.get("finishReason"):
             ending = candidate
+            yield ANSWER_IS_WHOLE
     if not ending:
         raise ended_early()
     if usage:

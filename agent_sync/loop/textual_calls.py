@@ -1,15 +1,15 @@
-"""The plugins that every run has."""
+"""The one plugin that every run has."""
 
 from __future__ import annotations
 
 import re
 from typing import Any
 
-from agent_sync.decisions import AskAgain, Deny, Pause
+from agent_sync.decisions import AskAgain
 from agent_sync.jsontext import decode_json
 from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run
-from agent_sync.messages import AssistantMessage, ToolCall
+from agent_sync.messages import AssistantMessage
 
 _WRAPPERS = (
     ("<tool_call>", "</tool_call>"),
@@ -52,15 +52,3 @@ def _name_called_in(text: str) -> str | None:
         return str(data["name"]) if data.keys() & _ARGUMENT_KEYS else None
     except (ValueError, LookupError, AttributeError):
         return None
-
-
-class Approvals(Plugin):
-    """Pauses a call that needs approval, and applies the decision on resume."""
-
-    def before_tool_call(self, run: Run, call: ToolCall) -> Deny | Pause | None:
-        if resumed := run.resumed.get(call.id):
-            decision = resumed.decisions.get(call.id)
-            return decision if isinstance(decision, Deny) else None
-        tool = run.find_tool(call.name)
-        needed = tool and (tool.needs_approval(call) if callable(tool.needs_approval) else tool.needs_approval)
-        return Pause() if needed else None

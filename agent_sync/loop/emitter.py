@@ -1,0 +1,67 @@
+"""How a run's events go out: in one order for everybody, with every start matched by its end."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from agent_sync.events import Event, MessageEnd, MessageStart, TurnEnd, TurnStart
+from agent_sync.messages import Message
+
+
+class Emitter(ABC):
+    """The part of a `Run` that talks. Listeners hear each event before the `outbox` of a stream gets it."""
+
+    def __init__(self) -> None:
+        self.listeners: list[Callable[[Event], object]] = []
+        self.outbox: Callable[[Event], object] | None = None
+        self.turn_is_open = False
+        self.message_is_open = False
+        self._backlog: list[Event] | None = None
+
+    @abstractmethod
+    def fail(self, error: BaseException) -> None:
+        """Stop because user code raised."""
+
+    def emit(self, event: Event) -> None:
+        """Hand an event to every listener and to the stream. A listener that raises stops the run, not the event."""
+        if self._backlog is not None:  # from a listener: it waits its turn
+            self._backlog.append(event)
+        elif self.listeners:
+            self._deliver([event])
+        elif self.outbox:
+            self.outbox(event)
+
+    def open_turn(self) -> None:
+        if not self.turn_is_open:
+            self.turn_is_open = True
+            self.emit(TurnStart())
+
+    def close_turn(self) -> None:
+        if self.turn_is_open:
+            self.turn_is_open = False
+            self.emit(TurnEnd())
+
+    def open_message(self, role: str) -> None:
+        if not self.message_is_open:
+            self.message_is_open = True
+            self.emit(MessageStart(role))
+
+    def close_message(self, message: Message, *, committed: bool) -> None:
+        self.open_message(message.role)
+        self.message_is_open = False
+        self.emit(MessageEnd(message, committed))
+
+    def _deliver(self, backlog: list[Event]) -> None:
+        try:
+            self._backlog = backlog
+            for event in backlog:
+                for listener in self.listeners:
+                    try:
+                        listener(event)
+                    except BaseException as error:
+                        self.fail(error)
+                if self.outbox:
+                    self.outbox(event)
+        finally:
+            self._backlog = None
