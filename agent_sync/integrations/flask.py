@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 def sse_response(stream: EventStream[Any], **options: Unpack[wsgi.SSEOptions]) -> Response:
     """The run as server-sent events, with the options of `wsgi.sse`. Tools see this request's context."""
-    body = wsgi.sse(stream, environ=request.environ, **options)
+    options.setdefault("environ", request.environ)
+    body = wsgi.sse(stream, **options)
     response = Response(stream_with_context(body), headers=body.headers)
     response.call_on_close(body.close)  # Flask does not close a body that it never began, as for HEAD
     return response

@@ -83,6 +83,12 @@ def test_a_response_that_is_closed_early_saves_the_text_so_far(store):
     assert texts(Conversation(agent, store=store, id="c").messages) == ["Q", "Hel"]
 
 
+def test_environ_is_taken_as_by_sse(django_project):
+    stream = Agent(ScriptedModel("A")).stream("Q")
+    response = sse_response(stream, environ={"HTTP_LAST_EVENT_ID": f"{stream.run_id}:1"})
+    assert events(response) == [("done", {"status": "completed"})]
+
+
 def test_options_reach_the_body(django_project):
     response = sse_response(Agent(ScriptedModel("A")).stream("Q"), format="vercel")
     assert response["x-vercel-ai-ui-message-stream"] == "v1" and b"data: [DONE]" in response.getvalue()

@@ -36,3 +36,7 @@ def test_a_head_request_calls_no_model_and_ends_the_run():
     ended, model = [], ScriptedModel("A")
     client_of(Agent(model, plugins=[hooks(session_end=lambda run, result: ended.append(1))])).head("/chat").close()
     assert (model.requests, ended) == ([], [1])
+
+
+def test_environ_is_taken_as_by_sse():
+    assert events([client_of(Agent(ScriptedModel("A")), environ={}).get("/chat").data])[0] == ("text", {"text": "A"})

@@ -120,13 +120,17 @@ def test_a_body_that_is_never_read_ends_its_run_without_a_model_call(cancel_on_d
     assert (ended, model.requests) == (["cancelled"], [])
 
 
-def test_a_dropped_body_hangs_up(server):
+@pytest.mark.parametrize("cancel_on_disconnect", [True, False])
+def test_a_dropped_body_hangs_up_without_the_collector(server, connection, cancel_on_disconnect):
     server.script(say("A", end="stall"))
-    body = sse(Agent(server.model()).stream("Hi"))
+    body = sse(Agent(server.model()).stream("Hi"), environ=connection[0], cancel_on_disconnect=cancel_on_disconnect)
     advance(body, b"text")
-    del body
-    gc.collect()
-    assert server.requests[0].hung_up.wait(PATIENCE)
+    gc.disable()
+    try:
+        del body
+        assert server.requests[0].hung_up.wait(PATIENCE)
+    finally:
+        gc.enable()
 
 
 def test_leaving_starts_no_more_tools():

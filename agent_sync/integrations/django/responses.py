@@ -29,7 +29,8 @@ def sse_response(
 
     `request` may be left out under WSGI if this package is in INSTALLED_APPS.
     """
-    return _SSEResponse(wsgi.sse(stream, environ=request.META if request else _current_environ.get(), **options))
+    options.setdefault("environ", request.META if request else _current_environ.get())
+    return _SSEResponse(wsgi.sse(stream, **options))
 
 
 def disconnect_token(request: HttpRequest) -> CancellationToken:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 from time import monotonic
 from typing import Any, Literal, TypedDict
 
+from agent_sync.cancellation.token import CancellationToken
 from agent_sync.checks import check_seconds
+from agent_sync.events import Event
 from agent_sync.integrations.wsgi.disconnect import DISCONNECTED, watch_client
 from agent_sync.integrations.wsgi.formats import Format, Include
 from agent_sync.loop.inline_stream import InlineStream
@@ -27,6 +30,7 @@ _HEADERS = {
 class SSEOptions(TypedDict, total=False):
     """The keywords that `sse_response` passes to `sse`."""
 
+    environ: Mapping[str, Any] | None
     heartbeat: float | None
     cancel_on_disconnect: bool
     include: Include
@@ -78,14 +82,15 @@ class SSEBody(Iterator[bytes]):
     ) -> None:
         self.headers = list({**_HEADERS, **format.headers}.items())
         """For `start_response`. They keep proxies and middleware from buffering."""
-        self._stream, self._format, self._heartbeat = stream, format, heartbeat
-        self._cancels = cancel_on_disconnect
-        self._runs_here = isinstance(stream, InlineStream)
-        self._client = watch_client(environ) if cancel_on_disconnect else None
-        self._already_seen = _events_seen(environ.get("HTTP_LAST_EVENT_ID", ""), stream.run_id)
-        self._pieces = self._serve()
+        self._stream, self._cancels = stream, cancel_on_disconnect
+        self._has_begun = False
+        seen = _events_seen(environ.get("HTTP_LAST_EVENT_ID", ""), stream.run_id)
+        # Neither generator refers back to this object, so dropping it hangs up without waiting for the collector.
+        self._events = _watch(stream, heartbeat, watch_client(environ) if cancel_on_disconnect else None)
+        self._pieces = _write(self._events, format, heartbeat, stream.run_id.encode(), seen)
 
     def __next__(self) -> bytes:
+        self._has_begun = True
         return next(self._pieces)
 
     def client_left(self) -> None:
@@ -96,39 +101,41 @@ class SSEBody(Iterator[bytes]):
     def close(self) -> None:
         """The server calls this when the response has ended, or a write has failed."""
         self.client_left()
-        self._pieces.close()
-        if self._cancels or self._runs_here:
+        runs_here = isinstance(self._stream, InlineStream)
+        with closing(self._pieces), closing(self._events):
+            if runs_here and self._has_begun and not self._cancels:
+                for _ in self._events:  # no other thread would finish the run
+                    pass
+        if self._cancels or runs_here:
             self._stream.close()
 
-    def _serve(self) -> Generator[bytes, None, None]:
-        stop_watching = self._client.on_cancellation_requested(self.client_left) if self._client else lambda: None
-        try:
-            if self._client:
-                self._client.poll()  # a client that left while its request was queued costs no model call
-            with closing(self._stream.iter_events(self._heartbeat)) as events:
-                try:
-                    yield from self._write(events)
-                except GeneratorExit:
-                    if self._runs_here and not self._cancels:
-                        for _ in events:  # no other thread would finish the run
-                            pass
-                    raise
-        finally:
-            stop_watching()
 
-    def _write(self, events: Iterator[Any]) -> Iterator[bytes]:
-        yield _HEARTBEAT  # servers hold the headers until the first bytes
-        run_id, count, written_at = self._stream.run_id.encode(), 0, monotonic()
-        for event in events:
-            piece = b""
-            for frame in self._format.frames(event) if event else ():
-                count += 1
-                if count > self._already_seen:
-                    piece += b"%bid: %b:%d\n\n" % (frame, run_id, count)
-            # Events that the browser is not told of, such as a long reasoning, must not put the heartbeat off.
-            if piece or (self._heartbeat and (event is None or monotonic() - written_at >= self._heartbeat)):
-                yield piece or _HEARTBEAT
-                written_at = monotonic()
+def _watch(
+    stream: EventStream[Any], heartbeat: float | None, client: CancellationToken | None
+) -> Generator[Event | None, None, None]:
+    """The stream's events. While they are being read, the `client` leaving cancels the run."""
+    with ExitStack() as stack:
+        if client:
+            stack.callback(client.on_cancellation_requested(partial(stream.cancel, DISCONNECTED)))
+            client.poll()  # a client that left while its request was queued costs no model call
+        yield from stream.iter_events(heartbeat)
+
+
+def _write(
+    events: Iterator[Event | None], format: Format, heartbeat: float | None, run_id: bytes, seen: int
+) -> Generator[bytes, None, None]:
+    yield _HEARTBEAT  # servers hold the headers until the first bytes
+    count, written_at = 0, monotonic()
+    for event in events:
+        piece = b""
+        for frame in format.frames(event) if event else ():
+            count += 1
+            if count > seen:
+                piece += b"%bid: %b:%d\n\n" % (frame, run_id, count)
+        # Events that the browser is not told of, such as a long reasoning, must not put the heartbeat off.
+        if piece or (heartbeat and (event is None or monotonic() - written_at >= heartbeat)):
+            yield piece or _HEARTBEAT
+            written_at = monotonic()
 
 
 def _events_seen(last_event_id: str, run_id: str) -> int:
