@@ -85,7 +85,7 @@ class Conversation(Generic[OutputT]):
     @property
     def checkpoint(self) -> str | None:
         """The pause, as `Agent.resume` takes it. Only this conversation's `resume` sees that it is used once."""
-        return self._settled().checkpoint
+        return self._settled().checkpoint()
 
     @property
     def queued(self) -> list[Message]:
@@ -208,7 +208,7 @@ class Conversation(Generic[OutputT]):
     def _resumed(self, decisions: Mapping[str, Decision], options: RunOptions) -> Hold:
         self._vacate()
         self._state.check()
-        if (checkpoint := self._state.checkpoint) is None:
+        if (checkpoint := self._state.checkpoint()) is None:
             raise NotPausedError
         run = self.agent.resumed_run(checkpoint, decisions, **options)
         hold = self._hold_for(run)

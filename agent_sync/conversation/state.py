@@ -22,6 +22,7 @@ class State:
         self._stored = stored
         self._saved = 0  # the store has this many of `messages`, in their places
         self._is_saved = True
+        self._sealed: tuple[SavedPause | None, str | None] = (None, None)
 
     def load(self) -> None:
         """Take what the store has. A call whose writer died before its result gets "outcome unknown"."""
@@ -30,6 +31,7 @@ class State:
             mended = mend(messages)
             self.messages = messages if len(mended) == len(messages) else mended
             self._saved, self._is_saved = shared_length(messages, self.messages), True
+            self.checkpoint()  # seals it
 
     def check(self) -> None:
         """Raise `ConversationConflictError` if the store has moved on."""
@@ -39,18 +41,20 @@ class State:
     def update(self, messages: list[Message], keep: int, pause: SavedPause | None = None) -> None:
         """Become `messages`, whose first `keep` are unchanged, and save. A change that conflicts is undone."""
         self._change(messages, keep, pause, undo_on=ConversationConflictError)
+        self.checkpoint()  # seals it
 
     def claim_pause(self, messages: list[Message], keep: int) -> None:
         """As `update`, but the pause stays unless the store says that it is this writer's."""
         self._change(messages, keep, None, undo_on=BaseException)
 
-    @property
     def checkpoint(self) -> str | None:
-        """The pause as `Agent.resume` takes it."""
-        if self.pause is None:
+        """The pause as `Agent.resume` takes it. It is sealed at once, so editing a call's arguments changes nothing."""
+        if (pause := self.pause) is None:
             return None
-        messages = [message_to_dict(message) for message in self.messages]
-        return json.dumps({**self.pause, "messages": messages}, default=to_jsonable_python)
+        if self._sealed[0] is not pause:
+            messages = [message_to_dict(message) for message in self.messages]
+            self._sealed = pause, json.dumps({**pause, "messages": messages}, default=to_jsonable_python)
+        return self._sealed[1]
 
     def _change(
         self, messages: list[Message], keep: int, pause: SavedPause | None, undo_on: type[BaseException]

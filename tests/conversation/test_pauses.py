@@ -161,3 +161,18 @@ def test_a_tools_question_and_then_a_sub_agents_approval_survive(server, open_ch
     open_chat(**options).resume({refund.id: True})
     assert (question.question, ran) == ("How much?", [7])
     assert texts(open_chat().messages) == ["Go", "", "7", "", "Refunded", "Done"]
+
+
+@pytest.mark.parametrize("reopened", [False, True])
+def test_masking_arguments_for_display_does_not_change_what_is_approved(server, open_chat, reopened):
+    @tool(needs_approval=True)
+    def pay(card: dict[str, str]) -> str:
+        return card["number"]
+
+    server.script(call("pay", card={"number": "4242"}), "Paid")
+    chat = open_chat(tools=[pay])
+    [pending] = chat.prompt("Pay").pending
+    chat = open_chat(tools=[pay]) if reopened else chat
+    for shown in (pending, chat.pending[0], chat.messages[1].tool_calls[0]):
+        shown.arguments["card"]["number"] = "****"
+    assert chat.resume({pending.id: True}).new_messages[0].text == "4242"
