@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -55,11 +56,17 @@ class OpenTelemetrySink(LiveSink):
     tracer_provider: trace.TracerProvider | None = None
     """By default the global one."""
 
+    @cached_property
+    def _tracer(self) -> trace.Tracer:
+        # Before a global provider is set this is a proxy, which follows it.
+        return trace.get_tracer("agent_sync", __version__, self.tracer_provider)
+
     def begin(self, record: TraceRecord, parent: TraceRecord | None) -> None:
         _, _, kind = _OPERATIONS[record.type]
         context = trace.set_span_in_context(_spans[parent]) if parent else None
-        tracer = trace.get_tracer("agent_sync", __version__, self.tracer_provider)
-        _spans[record] = tracer.start_span(_name(record), context, kind, _identity(record), start_time=record.start_ns)
+        _spans[record] = self._tracer.start_span(
+            _name(record), context, kind, _identity(record), start_time=record.start_ns
+        )
 
     def within(self, record: TraceRecord) -> AbstractContextManager[object]:
         return trace.use_span(_spans[record])
@@ -67,8 +74,11 @@ class OpenTelemetrySink(LiveSink):
     def __call__(self, record: TraceRecord) -> None:
         span = _spans[record]
         if span.is_recording():
-            span.update_name(_name(record))  # a fallback may have answered
-            span.set_attributes(_identity(record) | _outcome(record) | _content(record))
+            attributes = _outcome(record) | _content(record)
+            if record.type == "ai_call":  # a fallback may have answered
+                span.update_name(_name(record))
+                attributes |= _subject(record)
+            span.set_attributes(attributes)
             if record.status == "error":
                 span.set_status(trace.StatusCode.ERROR)
         span.end(record.start_ns + round(record.duration * 1e9))
@@ -80,12 +90,16 @@ def _name(record: TraceRecord) -> str:
 
 def _identity(record: TraceRecord) -> dict[str, Any]:
     """What a sampler may go by."""
-    operation, name_key, _ = _OPERATIONS[record.type]
-    attributes = {"gen_ai.operation.name": operation, name_key: record.name, "agent_sync.run_id": record.run_id}
-    if provider := record.detail.get("provider"):
-        attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
+    attributes = {"gen_ai.operation.name": _OPERATIONS[record.type][0], "agent_sync.run_id": record.run_id}
     if record.conversation_id:
         attributes["gen_ai.conversation.id"] = record.conversation_id
+    return attributes | _subject(record)
+
+
+def _subject(record: TraceRecord) -> dict[str, Any]:
+    attributes = {_OPERATIONS[record.type][1]: record.name}
+    if provider := record.detail.get("provider"):
+        attributes["gen_ai.provider.name"] = _PROVIDERS.get(provider, provider)
     return attributes
 
 

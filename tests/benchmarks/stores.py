@@ -164,10 +164,20 @@ def print_tracing(folder, url, loop):
     }
     if find_spec("opentelemetry") and find_spec("opentelemetry.sdk"):
         from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.trace import INVALID_SPAN_CONTEXT, NonRecordingSpan
 
         from agent_sync.integrations.opentelemetry import OpenTelemetrySink
 
+        class IdleSpans(NonRecordingSpan):
+            """A provider, its tracer and its span. It claims to record, so every attribute is still built."""
+
+            def __init__(self):
+                super().__init__(INVALID_SPAN_CONTEXT)
+
+            get_tracer = start_span = is_recording = lambda self, *_, **__: self
+
         rows["Tracing, to OpenTelemetry's SDK (no exporter)"] = our_turns(model, OpenTelemetrySink(TracerProvider()))
+        rows["Our share of that: to spans that do nothing"] = our_turns(model, OpenTelemetrySink(IdleSpans()))
     if HAS_PEER:
         rows["openai-agents, to a processor that does nothing"] = peer_turns(url, loop)
     print("\n| CPU for a tool turn over loopback | Untraced | Traced | Added |\n|---|--:|--:|--:|")
