@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from math import inf
 from time import monotonic
 
@@ -23,6 +24,8 @@ from agent_sync.transport.line import Line
 from agent_sync.transport.watchdog import Watchdog
 
 _TRAILER_SECONDS = 5  # for the usage that follows a whole answer
+_JSON_OPENINGS = (b"{", b"[")
+_ANSWER_OPENINGS = (*_JSON_OPENINGS, b"d", b"e", b":", b"\0")  # data, event, a comment, or an AWS frame
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 _SECRET_HEADERS = ("auth", "key", "token", "secret", "cookie")
 
@@ -105,10 +108,13 @@ class Exchange:
         if response.status >= 300:
             body = _read_error_body(response)
             raise http_error(response.status, response.headers, body, endpoint.advice, wire.retry_statuses)
-        content_type = response.headers.get("content-type", "").lower()
-        if "html" in content_type:
+        # Gateways mislabel answers, so the first byte says what the body is.
+        body = self._read(response)
+        head = next(filter(None, map(bytes.lstrip, body)), b"")
+        is_page = "html" in response.headers.get("content-type", "").lower() and not head.startswith(_ANSWER_OPENINGS)
+        if is_page or head.startswith(b"<"):
             raise ProviderError(f"{endpoint.base_url} answered with an HTML page; check base_url.")
-        return wire.decode(self._read(response), streamed="json" not in content_type)
+        return wire.decode(chain([head], body), streamed=not head.startswith(_JSON_OPENINGS))
 
     def _read(self, response: BaseHTTPResponse) -> Iterator[bytes]:
         """A broken connection only ends the body, since the format decides whether the answer was whole by then."""

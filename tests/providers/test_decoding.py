@@ -5,7 +5,7 @@ import pytest
 from agent_sync import Agent, BrokenStreamError, ProviderError, Usage
 from agent_sync.testing import Reply, say
 from agent_sync.testing.formats import bedrock
-from tests.providers.support import add, answer_to, as_json, calls_in, delta, sse
+from tests.providers.support import add, answer_to, as_json, calls_in, delta, each_format, sse
 
 CHAT = "openai-compatible"
 A, B = '{"a": 1}', '{"b": 2}'
@@ -320,3 +320,50 @@ def test_the_parts_of_a_reasoning_summary_are_paragraphs(server):
         for kind in ("part.added", "text.delta")
     ]
     assert answer_to(server, "openai", sse(*events, COMPLETED)).reasoning == "One.\n\nTwo."
+
+
+@each_format
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("kind", ["application/json", "text/event-stream", "text/plain", "text/html; charset=utf-8"])
+def test_a_mislabelled_answer_is_read_for_what_it_is(server, name, stream, kind):
+    assert answer_to(server, name, Reply(["Hi"], headers={"Content-Type": kind}), stream=stream).text == "Hi"
+
+
+def test_blank_lines_may_keep_an_unstreamed_answer_alive(server):
+    pieces = [b"\n  \n", b"\n", b'{"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}']
+    assert answer_to(server, CHAT, Reply(raw=pieces, gap=0.01)).text == "Hi"
+
+
+@pytest.mark.parametrize("noise", [b"event: ping\ndata: 17", b"event: heartbeat\ndata: alive", b"data: null"])
+def test_a_keep_alive_need_not_be_a_json_object(server, noise):
+    assert answer_to(server, CHAT, [noise + b"\n\n", *sse(delta("stop", content="Hi"))]).text == "Hi"
+
+
+FLAT_ERROR = {"object": "error", "message": "Out of memory.", "code": 400}
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (sse(FLAT_ERROR, "[DONE]"), "Out of memory"),
+        (as_json(FLAT_ERROR), "Out of memory"),
+        (sse({"type": "error", "message": "Out of memory."}, "[DONE]"), "Out of memory"),
+        (sse({"choices": [{"error": {"message": "Out of memory."}}]}, "[DONE]"), "Out of memory"),
+        (sse(delta("abort", content="Hel"), "[DONE]"), "abort"),
+        (sse(delta("network_error", content="Hel"), "[DONE]"), "network_error"),
+    ],
+)
+def test_done_does_not_make_a_success_of_a_failure(server, reply, cause):
+    with pytest.raises(ProviderError, match=cause):
+        answer_to(server, CHAT, reply)
+
+
+def test_an_unspecified_finish_reason_does_not_end_a_gemini_stream(server):
+    candidate = {"content": {"parts": [{"text": "Hel"}]}, "finishReason": "FINISH_REASON_UNSPECIFIED"}
+    with pytest.raises(BrokenStreamError):
+        answer_to(server, "gemini", sse({"candidates": [candidate]}))
+
+
+def test_a_responses_event_without_its_item_is_harmless(server):
+    events = {"type": "response.output_item.added", "item": None}, {"type": "response.output_text.delta", "delta": "Hi"}
+    assert answer_to(server, "openai", sse(*events, COMPLETED)).text == "Hi"

@@ -37,6 +37,7 @@ from agent_sync.providers.model import ModelRequest
 from agent_sync.providers.wire import ANSWER_IS_WHOLE, Json, ModelSettings, WireFormat, present
 
 _STOP_REASONS: dict[str, StopReason] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
+_FAILED = ("error", "insufficient_system_resource", "network_error", "abort")
 
 
 @dataclass(repr=False, eq=False)
@@ -252,6 +253,8 @@ class _Answer:
         self._fields: Json = {}
 
     def read(self, payload: Json, key: str) -> Iterator[Chunk]:
+        if "error" in (payload.get("object"), payload.get("type")):  # some servers do not nest it
+            raise stream_error(payload)
         groq = payload.get("x_groq") or {}
         if groq.get("error"):
             raise stream_error(groq)
@@ -260,9 +263,10 @@ class _Answer:
             choice = choices[0]
             if delta := choice.get(key):
                 yield from self._read_delta(delta, whole=key == "message")
-            if reason := as_text(choice.get("finish_reason")):
-                if reason in ("error", "insufficient_system_resource"):
-                    raise stream_error(choice.get("error") or f"The model stopped with the finish reason {reason!r}.")
+            reason = as_text(choice.get("finish_reason"))
+            if choice.get("error") or reason in _FAILED:
+                raise stream_error(choice.get("error") or f"The model stopped with the finish reason {reason!r}.")
+            if reason:
                 self.finish_reason = reason
                 yield ANSWER_IS_WHOLE
             usage = usage or choice.get("usage")

@@ -36,6 +36,7 @@ from agent_sync.providers.wire import ANSWER_IS_WHOLE, Json, ModelSettings, Wire
 # What Google says to send with a call that another model made: "skip_thought_signature_validator" in base64.
 _NO_SIGNATURE = "c2tpcF90aG91Z2h0X3NpZ25hdHVyZV92YWxpZGF0b3I="
 _BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192, "high": 16384, "xhigh": 24576, "max": 24576}
+_UNFINISHED = "FINISH_REASON_UNSPECIFIED"
 _FILTERED = ("SAFETY", "RECITATION", "BLOCKLIST", "PROHIBITED_CONTENT", "SPII", "MODEL_ARMOR", "IMAGE_")
 _FAILED = (
     "MALFORMED_",
@@ -185,7 +186,7 @@ def _decode(payloads: Iterable[Json], ending: Json) -> Iterator[Chunk]:
                     yield TextDelta(text)
             else:
                 layout.add_block(part)
-        if candidate.get("finishReason"):
+        if (candidate.get("finishReason") or _UNFINISHED) != _UNFINISHED:
             ending = candidate
             yield ANSWER_IS_WHOLE
     if not ending:

@@ -27,22 +27,30 @@ def json_events(body: Iterator[bytes]) -> Iterator[Json]:
             data = block  # Gemini reports a failure as bare JSON
         try:
             payload = decode_json(data)
-        except ValueError:
+            error = payload.get("error")
+        except (ValueError, AttributeError):
             if name == b"error":
                 raise stream_error(data.decode(errors="replace")) from None
-            if data.strip() == b"[DONE]":
+            if (data := data.strip()) == b"[DONE]":
                 yield DONE
-            elif data.strip() and name not in (b"ping", b"keepalive"):
+            elif _may_be_damaged(name, data):
                 raise BrokenStreamError("The stream holds an event that is not whole JSON.", retryable=True) from None
         else:
-            if name == b"error" or payload.get("error"):
+            if error or name == b"error":
                 raise stream_error(payload)
             yield payload
 
 
+def _may_be_damaged(name: bytes, data: bytes) -> bool:
+    """Whether an event that is no JSON object could have held a part of the answer, unlike a keep-alive."""
+    if name in (b"", b"message"):
+        return data not in (b"", b"null")
+    return data.startswith(b"{") and name not in (b"ping", b"keepalive")
+
+
 def checked(payload: Json, *expected: str) -> Json:
     """An unstreamed body, unless it reports an error or has none of the `expected` keys."""
-    if payload.get("error"):
+    if payload.get("error") or payload.get("object") == "error":
         raise stream_error(payload)
     if all(payload.get(key) is None for key in expected):
         raise ValueError(f"it has no {expected[0]}")

@@ -169,8 +169,8 @@ class _Answer:
         elif kind == "response.refusal.delta":
             self.has_text = self._refused = True
             yield TextDelta(as_text(event["delta"]))
-        elif kind in ("response.output_item.added", "response.output_item.done"):
-            item, is_done = event["item"], kind == "response.output_item.done"
+        elif kind in ("response.output_item.added", "response.output_item.done") and (item := event.get("item")):
+            is_done = kind == "response.output_item.done"
             if is_done:
                 self._done.append((event.get("output_index", len(self._done)), item))
             if item.get("type") == "function_call":
