@@ -257,3 +257,12 @@ def test_gemini_gets_back_signed_thoughts_and_parts_that_are_not_ours(server):
     ]
     reply = as_json({"candidates": [{"content": {"parts": [{"text": "Unsigned.", "thought": True}, *parts]}}]})
     assert sent_back(server, "gemini", reply)["contents"][1]["parts"] == parts
+
+
+def test_an_answer_to_a_filled_in_question_keeps_that_question_before_it(server):
+    provider, history = server.provider("anthropic"), [*HI, {"role": "assistant", "content": "Hello."}]
+    server.script(say("Yes.", reasoning=["Hm."]))
+    answer = provider.complete(model="claude-opus-5-5", messages=history)
+    sent = body_for(server, "anthropic", [*history, answer, *HI], "claude-opus-5-5")["messages"]
+    assert sent[2] == {"role": "user", "content": [{"type": "text", "text": "Continue."}]}
+    assert sent[3]["content"][0]["signature"] == SIGNED

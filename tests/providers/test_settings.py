@@ -251,3 +251,10 @@ def test_a_schema_that_no_mode_serves_goes_in_the_instructions(server, name, mod
     sent = json.dumps(chosen.encode(request))
     assert ("json_schema" in sent or "responseJsonSchema" in sent) == is_native
     assert ("matches this schema" in sent) != is_native and "Be brief." in sent
+
+
+def test_anthropic_gets_a_turn_of_one_text_as_a_string_unless_it_is_joined_or_last(server):
+    said = [AssistantMessage(text=text) for text in "abc"]
+    sent = body_for(server, "anthropic", [*HI, said[0], *HI, *said[1:], *HI], cache=False)["messages"]
+    b, c, hi = ({"type": "text", "text": text} for text in ("b", "c", "Hi"))
+    assert [turn["content"] for turn in sent] == [[hi], "a", "Hi", [b, c], [hi]]

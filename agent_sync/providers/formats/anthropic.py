@@ -71,7 +71,7 @@ class AnthropicMessages(WireFormat):
         text = system_text(request if schema else schemas.with_schema_in_instructions(request))
         system = [_encode_part(text)] if text else []
         tools = [present(name=t.name, description=t.description, input_schema=t.parameters) for t in request.tools]
-        messages = turns(request.messages, _encode_part, _encode_message)
+        messages = turns(request.messages, _encode_part, _encode_message, bare_text=True)
         if settings.cache is not False:  # one prefix that all conversations share, and one for this conversation
             for block in (*(system or tools)[-1:], messages[-1]["content"][-1]):
                 block["cache_control"] = settings.cache_marker("ephemeral")

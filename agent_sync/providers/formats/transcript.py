@@ -39,36 +39,45 @@ def turns(
     *,
     assistant: str = "assistant",
     key: str = "content",
+    bare_text: bool = False,
 ) -> list[Json]:
     """Alternating turns, the first and last the user's, each with its blocks under `key`.
 
     `blocks_of` encodes a message that is more than text. Tool results are the user's, and a user message joins
-    their turn unless it `needs_own_turn`.
+    their turn unless it `needs_own_turn`. With `bare_text`, an earlier turn of one text is that string.
     """
-    blocks: list[Json] = []
-    found: list[Json] = [{"role": "user", key: blocks}]
+    found: list[Json] = [{"role": "user", key: []}]
+
+    def last_blocks() -> list[Json]:
+        content = found[-1][key]
+        blocks = found[-1][key] = [text_block(content)] if isinstance(content, str) else content
+        return blocks
+
     is_assistant = has_results = False
     message: Any
     for message in messages:
         role = message.role
         if role == "system":
             continue
+        is_text = role != "tool" and not (message.media if role == "user" else message.tool_calls or message.replay)
         if (role == "assistant") != is_assistant:
-            if not blocks:
-                blocks.append(text_block(OPENING))
-            blocks, is_assistant, has_results = [], not is_assistant, role == "tool"
-            found.append({"role": assistant if is_assistant else "user", key: blocks})
+            is_assistant, has_results = not is_assistant, role == "tool"
         elif has_results and role == "user" and needs_own_turn(message):
-            blocks, has_results = [], False
-            found += {"role": assistant, key: [text_block(BRIDGE)]}, {"role": "user", key: blocks}
-        if role == "tool" or (message.tool_calls or message.replay if is_assistant else message.media):
-            blocks += blocks_of(message)
+            has_results = False
+            found.append({"role": assistant, key: [text_block(BRIDGE)]})
+        elif is_assistant and message.replay:  # it answered `GO_ON`, and may be signed over that
+            found.append({"role": "user", key: [text_block(GO_ON)]})
         else:
-            blocks.append(text_block(message.text))
+            last_blocks().extend([text_block(message.text)] if is_text else blocks_of(message))
+            continue
+        content = blocks_of(message) if not is_text else message.text if bare_text else [text_block(message.text)]
+        found.append({"role": assistant if is_assistant else "user", key: content})
     if is_assistant:
-        found.append({"role": "user", key: (blocks := [])})
-    if not blocks:
+        found.append({"role": "user", key: []})
+    if not (blocks := last_blocks()):
         blocks.append(text_block(GO_ON))
+    if not found[0][key]:
+        found[0][key].append(text_block(OPENING))
     return found
 
 
