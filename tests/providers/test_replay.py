@@ -4,7 +4,17 @@ import json
 
 import pytest
 
-from agent_sync import Agent, SystemMessage, UserMessage, dump_messages, load_messages
+from agent_sync import (
+    Agent,
+    AssistantMessage,
+    ModelRequest,
+    SystemMessage,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+    dump_messages,
+    load_messages,
+)
 from agent_sync.testing import Reply, call, say
 from agent_sync.testing.formats.common import signature
 from tests.providers.support import HI, add, answer_to, as_json, body_for, delta, last_sent, sse
@@ -266,3 +276,25 @@ def test_an_answer_to_a_filled_in_question_keeps_that_question_before_it(server)
     sent = body_for(server, "anthropic", [*history, answer, *HI], "claude-opus-5-5")["messages"]
     assert sent[2] == {"role": "user", "content": [{"type": "text", "text": "Continue."}]}
     assert sent[3]["content"][0]["signature"] == SIGNED
+
+
+NAMING_ID = "functions.look_up_the_weather_forecast_for_a_city:0"
+
+
+@pytest.mark.parametrize(
+    ("name", "api", "made_by", "is_kept"),
+    [
+        ("openrouter", "openai-chat", "kimi", True),
+        ("openrouter", "openai-chat", "other", False),
+        ("openai-chat", "openai-chat", "kimi", False),
+        ("mistral", "openai-chat", "kimi", False),
+        ("bedrock", "bedrock", "kimi", True),
+        ("bedrock", "bedrock", "other", False),
+        ("bedrock", "openai-chat", "kimi", False),
+    ],
+)
+def test_a_model_gets_its_own_call_ids_back(server, name, api, made_by, is_kept):
+    asked = ToolCall(id=NAMING_ID, name="add", arguments={})
+    turn = AssistantMessage(tool_calls=(asked,), model=made_by, api=api)
+    request = ModelRequest([UserMessage(text="Hi"), turn, ToolResultMessage.error(asked, "No.")])
+    assert json.dumps(server.provider(name).model("kimi").encode(request)).count(NAMING_ID) == 2 * is_kept

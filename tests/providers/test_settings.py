@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import pytest
 from pydantic import BaseModel, Field, create_model
 
-from agent_sync import Agent, AssistantMessage, Media, ModelRequest, ProviderError, UserMessage
+from agent_sync import Agent, AssistantMessage, Media, ModelRequest, ProviderError, ToolCall, UserMessage
 from agent_sync.providers.formats import schemas
 from agent_sync.testing import call
 from tests.providers.support import HI, PDF, add, body_for, last_sent
@@ -236,6 +236,11 @@ MANY_OPTIONAL = create_model("Many", **{f"f{i}": (int, 0) for i in range(25)})
         ("anthropic", "claude-sonnet-4-0", Home, [], False),
         ("bedrock", "claude-haiku-4-5", Home, [], True),
         ("bedrock", "amazon.nova-pro-v1:0", Home, [], False),
+        ("bedrock", "us.anthropic.claude-opus-4-7", Home, [], False),
+        ("bedrock", "us.deepseek.r1-v1:0", Home, [], False),
+        ("bedrock", "mistral.mistral-large-2407-v1:0", Home, [], False),
+        ("bedrock", "mistral.mistral-large-3-675b-instruct", Home, [], True),
+        ("bedrock", "arn:aws:bedrock:us-east-1:1:application-inference-profile/x", Home, [], False),
         ("gemini", "gemini-3-pro", Home, [add], True),
         ("gemini", "gemini-3-pro", Forest, [], False),
         ("gemini", "gemini-2.5-pro", Home, [], True),
@@ -258,3 +263,11 @@ def test_anthropic_gets_a_turn_of_one_text_as_a_string_unless_it_is_joined_or_la
     sent = body_for(server, "anthropic", [*HI, said[0], *HI, *said[1:], *HI], cache=False)["messages"]
     b, c, hi = ({"type": "text", "text": text} for text in ("b", "c", "Hi"))
     assert [turn["content"] for turn in sent] == [[hi], "a", "Hi", [b, c], [hi]]
+
+
+@pytest.mark.parametrize(("model", "is_plain"), [("us.writer.palmyra-x5-v1:0", True), ("amazon.nova-pro-v1:0", False)])
+def test_palmyra_gets_a_failed_result_with_no_status_and_in_its_own_turn(server, model, is_plain):
+    unanswered = AssistantMessage(tool_calls=(ToolCall(id="c", name="add", arguments={}),))
+    turns = body_for(server, "bedrock", [*HI, unanswered, *HI], model)["messages"]
+    result = turns[2]["content"][0]["toolResult"]
+    assert ("status" not in result, "failed" in result["content"][0]["text"], len(turns) == 5) == (is_plain,) * 3

@@ -43,6 +43,11 @@ _STOP_REASONS: dict[str, StopReason] = {
     "content_filtered": "refusal",
 }
 _EFFORT_FIELDS = {"gpt-oss": "reasoning_effort", "qwen": "reasoning_config"}
+_OWN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
+_NO_SCHEMA_MODE = (
+    r"amazon\.|nova|llama|writer\.|cohere\.|ai21\.|deepseek\.r1|claude-opus-4-[78]"
+    r"|pixtral|mixtral|mistral-(7b|small|large-2)|application-inference-profile"
+)
 _DOCUMENT_FORMATS = {"plain": "txt", "markdown": "md"}
 
 
@@ -66,7 +71,7 @@ class BedrockConverse(WireFormat):
 
     def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> Json:
         traits = claude(model)
-        has_schema_mode = request.output_schema and traits.has_schema_mode and not re.search("nova|llama", model)
+        has_schema_mode = request.output_schema and traits.has_schema_mode and not re.search(_NO_SCHEMA_MODE, model)
         schema = schemas.for_claude(request.output_schema or {}) if has_schema_mode else None
         text = system_text(request if schema else schemas.with_schema_in_instructions(request))
         system: list[Json] = [{"text": text}] if text else []
@@ -172,6 +177,7 @@ class _Encoder:
     def __init__(self, model: str, messages: Sequence[Message]) -> None:
         self._model, self._messages = model, messages
         self._documents = 0
+        self._ids: dict[str, str] = {}
         self.called: set[str] = set()
 
     def encode(self) -> list[Json]:
@@ -180,10 +186,13 @@ class _Encoder:
 
     def _needs_own_turn(self, message: UserMessage) -> bool:
         has_document = any(not media.media_type.startswith("image/") for media in message.media)
-        return has_document or "llama" in self._model or "mistral" in self._model
+        return has_document or re.search(r"llama|mistral|writer\.", self._model) is not None
 
     def _blocks(self, message: UserMessage | AssistantMessage | ToolResultMessage) -> list[Json]:
         if message.role == "assistant":
+            is_own = message.model == self._model and message.api == BedrockConverse.api
+            for call in message.tool_calls:  # some models read the tool's name from their own ids
+                self._ids[call.id] = portable_id(call.id, _OWN_ID) if is_own else portable_id(call.id)
             return [block for value, _ in pieces(message) if (block := self._piece(value))]
         content: list[Json] = [{"text": message.text}]
         if message.media:
@@ -193,15 +202,19 @@ class _Encoder:
                 content.insert(0, {"text": "See the attached document."})
         if message.role == "user":
             return content
-        result = {"toolUseId": portable_id(message.tool_call_id), "content": content}
-        return [{"toolResult": {**result, "status": "error"} if message.is_error else result}]
+        result = {"toolUseId": self._ids.get(message.tool_call_id, message.tool_call_id), "content": content}
+        if message.is_error and "writer." in self._model:  # the one family that refuses a status
+            content.insert(0, {"text": "The tool failed."})
+        elif message.is_error:
+            result["status"] = "error"
+        return [{"toolResult": result}]
 
     def _piece(self, value: str | ToolCall | Json) -> Json | None:
         if isinstance(value, str):
             return {"text": value}
         if isinstance(value, ToolCall):
             self.called.add(name := portable_name(value.name))
-            return {"toolUse": {"toolUseId": portable_id(value.id), "name": name, "input": value.arguments}}
+            return {"toolUse": {"toolUseId": self._ids[value.id], "name": name, "input": value.arguments}}
         reasoning = value["reasoningContent"].get("reasoningText")
         is_unsigned = reasoning and "signature" not in reasoning
         return None if is_unsigned and re.search(r"claude|deepseek\.r1|^arn:", self._model) else value

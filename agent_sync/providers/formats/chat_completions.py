@@ -53,7 +53,8 @@ class ChatCompletions(WireFormat):
     """Send one system message at most, then user and assistant by turns, as many chat templates demand."""
     asks_for_usage: bool = True
     schema_mode: Literal["strict", "plain", "json_object"] = "plain"
-    call_id_pattern: str = r"[A-Za-z0-9_.:-]{1,40}"
+    call_id_pattern: str | None = None
+    """What every call id must match. Without it, a model gets its own ids back whatever they are."""
     reasoning_style: Literal["effort", "object", "thinking"] = "effort"
     demands_reasoning: bool = False
     """Every turn that calls tools must have `reasoning_content`."""
@@ -61,7 +62,7 @@ class ChatCompletions(WireFormat):
     """Prefixes of the models that cache only if asked."""
 
     def __post_init__(self) -> None:
-        self._allowed_ids = re.compile(self.call_id_pattern)
+        self._allowed_ids = re.compile(self.call_id_pattern or r"[A-Za-z0-9_.:-]{1,40}")
 
     def check(self, model: str, settings: ModelSettings) -> None:
         if not model.startswith(self.cached_models):
@@ -80,7 +81,7 @@ class ChatCompletions(WireFormat):
                 is_strict = self.schema_mode == "strict"
                 spec = schemas.for_openai(schema) if is_strict else {"name": "output", "schema": schema}
                 body["response_format"] = {"type": "json_schema", "json_schema": spec}
-        body["messages"] = self._encode_messages(request)
+        body["messages"] = self._encode_messages(model, request)
         if stream:
             body["stream"] = True
             if self.asks_for_usage:
@@ -112,7 +113,7 @@ class ChatCompletions(WireFormat):
             return {"thinking": {"type": "disabled"}}
         return {"thinking": {"type": "enabled"}, "reasoning_effort": effort}
 
-    def _encode_messages(self, request: ModelRequest) -> list[Json]:
+    def _encode_messages(self, model: str, request: ModelRequest) -> list[Json]:
         alternate = self.alternate_roles
         ids: dict[str, str] = {}
         encoded: list[Json] = []
@@ -128,13 +129,13 @@ class ChatCompletions(WireFormat):
                     encoded.append({"role": "assistant", "content": BRIDGE})
             elif role == "assistant":
                 if message.tool_calls:
-                    self._add_calls(item, message, ids)
+                    self._add_calls(item, message, model, ids)
                 if message.replay:
                     _add_replay(item, message, message.replay)
             elif role == "tool":
                 if message.media:  # rare, so other transcripts are spared this pass
                     moved = list(with_tool_media_as_user_turns(request.messages))
-                    return self._encode_messages(replace(request, messages=moved))
+                    return self._encode_messages(model, replace(request, messages=moved))
                 item["tool_call_id"] = ids.get(call_id := message.tool_call_id, call_id)
             elif alternate:
                 has_system = True
@@ -151,11 +152,13 @@ class ChatCompletions(WireFormat):
             encoded.insert(0, {"role": "system", "content": system})
         return encoded
 
-    def _add_calls(self, item: Json, message: AssistantMessage, ids: dict[str, str]) -> None:
+    def _add_calls(self, item: Json, message: AssistantMessage, model: str, ids: dict[str, str]) -> None:
         item["content"] = item["content"] or None
         calls = item["tool_calls"] = []
+        # An id can hold the tool's name or a signature, which the model that wrote it reads again.
+        keeps_ids = not self.call_id_pattern and message.model == model and message.api == self.api
         for call in message.tool_calls:
-            ids[call.id] = call_id = portable_id(call.id, self._allowed_ids)
+            ids[call.id] = call_id = call.id if keeps_ids else portable_id(call.id, self._allowed_ids)
             function = {"name": portable_name(call.name), "arguments": encode_json(call.arguments).decode()}
             calls.append({"id": call_id, "type": "function", "function": function})
         if self.demands_reasoning:
