@@ -298,3 +298,14 @@ def test_a_model_gets_its_own_call_ids_back(server, name, api, made_by, is_kept)
     turn = AssistantMessage(tool_calls=(asked,), model=made_by, api=api)
     request = ModelRequest([UserMessage(text="Hi"), turn, ToolResultMessage.error(asked, "No.")])
     assert json.dumps(server.provider(name).model("kimi").encode(request)).count(NAMING_ID) == 2 * is_kept
+
+
+@pytest.mark.parametrize(
+    ("model", "is_bound"), [("anthropic/claude-opus-5.5", True), ("anthropic/claude-haiku-4.5", False), ("m", False)]
+)
+def test_thinking_is_bound_through_a_router_too(server, model, is_bound):
+    detail = {"type": "reasoning.text", "text": "Hm.", "signature": SIGNED}
+    answer = answer_to(server, "openrouter", sse(delta("stop", content="Yes.", reasoning_details=[detail])), model)
+    assert SIGNED in json.dumps(body_for(server, "openrouter", [*HI, answer, *HI], model))
+    changed = body_for(server, "openrouter", [UserMessage(text="A summary."), answer, *HI], model)
+    assert (SIGNED in json.dumps(changed)) != is_bound

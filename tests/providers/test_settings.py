@@ -37,6 +37,7 @@ def thinking_config(**fields):
         ("anthropic", "claude-fable-5", "max", ADAPTIVE | {"output_config": {"effort": "max"}}),
         ("anthropic", "claude-sonnet-4-20250514", "medium", budget(8192) | {"max_tokens": 32000}),
         ("anthropic", "claude-3-7-sonnet-latest", "low", budget(2048)),
+        ("anthropic", "Team-Claude-Haiku-4-5", "low", budget(2048)),
         ("anthropic", "claude-sonnet-5-5", "none", {"thinking": {"type": "between_tools"}}),
         ("anthropic", "claude-haiku-4-5", "none", {"thinking": {"type": "disabled"}}),
         (
@@ -121,6 +122,7 @@ def test_the_newer_anthropic_version_has_no_sampling(server):
         ("bedrock", "meta.llama4", None, 0),
         ("bedrock", "arn:aws:bedrock:us-east-1:1:application-inference-profile/x", True, 1),
         ("openrouter", "anthropic/claude-sonnet-4.5", None, 1),
+        ("openrouter", "~anthropic/claude-opus-latest", None, 1),
         ("openrouter", "openai/gpt-5", None, 0),
     ],
 )

@@ -13,6 +13,7 @@ from agent_sync.jsontext import decode_json, encode_json
 from agent_sync.messages import AssistantMessage, Media, StopReason, split_parts
 from agent_sync.providers.faults import stream_error
 from agent_sync.providers.formats import schemas
+from agent_sync.providers.formats.claude import claude
 from agent_sync.providers.formats.reading import (
     DONE,
     as_arguments,
@@ -67,6 +68,9 @@ class ChatCompletions(WireFormat):
     def check(self, model: str, settings: ModelSettings) -> None:
         if not model.startswith(self.cached_models):
             super().check(model, settings)
+
+    def binds_reasoning(self, model: str) -> bool:
+        return "claude" in model and claude(model).binds_thinking  # a router passes its signatures on
 
     def path(self, model: str, stream: bool) -> str:
         return f"{self.root}/chat/completions"

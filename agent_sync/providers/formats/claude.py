@@ -75,7 +75,7 @@ class Claude(NamedTuple):
 @lru_cache(maxsize=256)
 def claude(model: str) -> Claude:
     """Read a name such as claude-opus-4-6, claude-3-5-haiku-latest or us.anthropic.claude-sonnet-4-20250514-v1:0."""
-    found = re.search(r"claude-(?:([a-z]+)-)?(\d{1,2})(?:[-.](\d{1,2}))?(?!\d)(?:-([a-z]+))?", model)
+    found = re.search(r"claude-(?:([a-z]+)-)?(\d{1,2})(?:[-.](\d{1,2}))?(?!\d)(?:-([a-z]+))?", model.lower())
     if not found:
         return Claude("", _UNKNOWN)
     return Claude(found[1] or found[4] or "", (int(found[2]), int(found[3] or 0)))

@@ -42,7 +42,7 @@ SERVERS = {
         {
             "schema_mode": "strict",
             "reasoning_style": "object",
-            "cached_models": ("anthropic/",),
+            "cached_models": ("anthropic/", "~anthropic/"),
         },
     ),
     "together": Server("https://api.together.xyz/v1", "TOGETHER"),
