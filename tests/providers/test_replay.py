@@ -254,6 +254,63 @@ def test_a_replay_of_version_1_is_still_sent(server):
     assert [block["type"] for block in body["messages"][1]["content"]] == ["thinking", "text"]
 
 
+PREFIX = "509ef49f2c2e75a42bc12602bf4c7588"
+ADD = {"a": 1, "b": 2}
+THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
+REASONING = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "s"}
+CONTENT = {"reasoningContent": {"reasoningText": {"text": "Hm.", "signature": "s"}}}
+DETAILS = {"reasoning_details": [{"type": "reasoning.encrypted", "data": "s"}]}
+EXTRA = {"extra_content": {"google": {"thought_signature": "s"}}}
+FUNCTION = {"name": "add", "arguments": '{"a":1,"b":2}'}
+
+# What version 1 stored, and what is sent for it. A change to the first needs a new version.
+REPLAYS_V1 = {
+    "openrouter": (
+        {"reasoning_in": "reasoning", "fields": DETAILS, "calls": [EXTRA]},
+        lambda body: body["messages"][1],
+        {"role": "assistant", "content": "Yes.", "reasoning": "Hm.", **DETAILS}
+        | {"tool_calls": [{"id": "c", "type": "function", "function": FUNCTION, **EXTRA}]},
+    ),
+    "openai": (
+        {
+            "parts": [
+                {"block": REASONING},
+                {"text": 4, "fields": {"id": "msg_1"}},
+                {"call": True, "fields": {"id": "fc_1"}},
+            ]
+        },
+        lambda body: body["input"][1:-1],
+        [REASONING, message_item("msg_1", "Yes."), {"type": "function_call", "id": "fc_1", "call_id": "c", **FUNCTION}],
+    ),
+    "anthropic": (
+        {"prefix": PREFIX, "parts": [{"block": THINKING}, {"text": 4}, {"call": True}]},
+        lambda body: body["messages"][1]["content"],
+        [THINKING, {"type": "text", "text": "Yes."}, {"type": "tool_use", "id": "c", "name": "add", "input": ADD}],
+    ),
+    "bedrock": (
+        {"prefix": PREFIX, "parts": [{"block": CONTENT}, {"text": 4}, {"call": True}]},
+        lambda body: body["messages"][1]["content"],
+        [CONTENT, {"text": "Yes."}, {"toolUse": {"toolUseId": "c", "name": "add", "input": ADD}}],
+    ),
+    "gemini": (
+        {"parts": [{"text": 4}, {"call": True, "fields": {"thoughtSignature": "AAAA", "has_id": True}}]},
+        lambda body: body["contents"][1]["parts"],
+        [{"text": "Yes."}, {"functionCall": {"name": "add", "id": "c", "args": ADD}, "thoughtSignature": "AAAA"}],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REPLAYS_V1)
+def test_each_formats_replay_of_version_1_is_still_sent(server, name):
+    replay, turn_in, expected = REPLAYS_V1[name]
+    stored = json.loads(STORED_V1)
+    stored["messages"][1] |= {
+        "tool_calls": [{"id": "c", "name": "add", "arguments": ADD}],
+        "replay": {"version": 1, "origin": f"{name}:m@127.0.0.1", **replay},
+    }
+    assert turn_in(body_for(server, name, load_messages(json.dumps(stored)))) == expected
+
+
 @each_signing
 def test_a_plain_answer_stores_no_replay(server, name):
     assert answer_to(server, name, Reply(["Hi"], [("add", "{}")])).replay is None
