@@ -32,14 +32,14 @@ class BaseUrl:
         if not valid:
             raise ValueError("base_url is not a web address; write it like http://localhost:8080/v1.")
         path = self.path = re.sub(_PASTED_ENDPOINT, "", parts.path.rstrip("/"))
-        self._root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{quote(path, safe='/%:@')}"
+        self._root = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{quote(path, safe='/%:@+,;=')}"
         self.host, self._query, self.has_query = parts.hostname, parts.query, bool(parts.query)
         self.headers: dict[str, str] = {}
         self.secrets = [parts.query, *(value for name, value in parse_qsl(parts.query) if "version" not in name)]
         if parts.username:
             login = b64encode(f"{unquote(parts.username)}:{unquote(parts.password or '')}".encode()).decode()
             self.headers["Authorization"] = f"Basic {login}"
-            self.secrets.append(login)
+            self.secrets += login, unquote(parts.password or "")
 
     def join(self, path: str) -> str:
         """The URL of an endpoint. `path` may have a query, and a root such as /v1 that the base already ends with."""

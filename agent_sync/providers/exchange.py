@@ -78,7 +78,7 @@ class Exchange:
         line = Line(self._token, endpoint.connect_timeout, self._status.mark_sent)
         watchdog = Watchdog(line.token, endpoint.first_output_timeout, idle_timeout)
         try:
-            headers = {**endpoint.headers, **self._credentials}
+            headers = {**endpoint.base_url.headers, **self._credentials, **endpoint.headers}  # the user's come last
             response = self._response = endpoint.client.post(line, self._url, headers, self._body)
             for chunk in self._decode(response):
                 if chunk.is_output:

@@ -61,7 +61,7 @@ class Provider:
             provider=name,
             base_url=url,
             auth=auth,
-            headers=_HEADERS | url.headers | clean_headers(own_headers) | clean_headers(headers),
+            headers=_HEADERS | clean_headers(own_headers) | clean_headers(headers),
             client=Client(str(url)),
             advice=advice,
             connect_timeout=min(inf if connect_timeout is None else connect_timeout, 86400),

@@ -383,3 +383,27 @@ def test_secrets_in_the_address_are_sent_and_never_shown(server):
         "Basic dXNlcjpwQHNz",
     )
     assert repr(provider) == f"<Provider openai-compatible at {server.url}/v1>"
+
+
+@pytest.mark.parametrize("header", ["Authorization", "authorization"])
+def test_a_header_of_the_users_beats_an_ambient_key(server, monkeypatch, header):
+    monkeypatch.setenv("OPENAI_API_KEY", "ambient")
+    assert sent(server, "openai", headers={header: "Bearer gateway"}).headers["authorization"] == "Bearer gateway"
+
+
+def test_an_echoed_password_is_masked(server):
+    server.script(refuse(401, "Wrong password open-sesame."))
+    provider = create_provider("openai-compatible", base_url=server.url.replace("//", "//user:open-sesame@"))
+    with pytest.raises(AuthenticationError) as caught:
+        provider.complete(model="m", messages=HI)
+    assert "open-sesame" not in f"{caught.value} {caught.value.body}"
+
+
+def test_the_path_of_a_base_url_is_sent_as_written():
+    assert url_of("openai", base_url="http://localhost/a+b,c;d=e") == "http://localhost/a+b,c;d=e/responses"
+
+
+@pytest.mark.parametrize("model", ["google/gemini-3-pro", "anthropic/claude-haiku-4-5"])
+def test_vertex_takes_a_name_with_its_publisher(model):
+    options = {"api_key": "k", "project": "p"}
+    assert url_of("vertex", model, **options) == url_of("vertex", model.partition("/")[2], **options)

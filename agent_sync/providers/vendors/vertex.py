@@ -16,6 +16,7 @@ from agent_sync.providers.model import ModelRequest
 from agent_sync.providers.provider import Provider
 from agent_sync.providers.wire import Json, ModelSettings, WireFormat
 
+_CLAUDE = ("claude", "anthropic/")
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _ADVICE = Advice(
     key="the Google credentials or API key, and their access to Vertex AI in this project",
@@ -126,10 +127,12 @@ class _Vertex(Provider):
         self._project, self._location = project, location
 
     def wire_for(self, model: str) -> WireFormat:
-        return _Claude("vertex-2023-10-16") if model.startswith("claude") else super().wire_for(model)
+        return _Claude("vertex-2023-10-16") if model.startswith(_CLAUDE) else super().wire_for(model)
 
     def path_for(self, model: str) -> str:
-        version, publisher = ("v1", "anthropic") if model.startswith("claude") else ("v1beta1", "google")
+        version, publisher = ("v1", "anthropic") if model.startswith(_CLAUDE) else ("v1beta1", "google")
+        if model.count("/") == 1 and not model.startswith("models/"):  # Google's short form, publisher/model
+            publisher, model = model.split("/")
         path = self.wire_for(model).path(model, self.streams)
         if path.startswith("/models/"):
             path = f"/publishers/{publisher}{path}"
