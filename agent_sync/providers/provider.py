@@ -23,7 +23,7 @@ from agent_sync.providers.call import ModelCall
 from agent_sync.providers.exchange import Endpoint, Exchange
 from agent_sync.providers.faults import PLAIN_ADVICE, Advice
 from agent_sync.providers.model import Model, ModelRequest, ToolSpec
-from agent_sync.providers.replay import stamp, with_valid_replays
+from agent_sync.providers.replay import Replays
 from agent_sync.providers.wire import Auth, ModelSettings, WireFormat
 from agent_sync.transport.client import Client
 from agent_sync.transport.retry import Retry
@@ -141,11 +141,11 @@ class HttpModel:
         """Retry until there is output, and never after: two attempts must not be spliced."""
         request.status.sent = False
         endpoint, wire = self.served_by.endpoint, self.wire
-        origin, bound = f"{self.provider}:{self.name}@{endpoint.base_url.host}", wire.binds_reasoning(self.name)
-        request = with_valid_replays(request, origin, bound)
+        origin = f"{self.provider}:{self.name}@{endpoint.base_url.host}"
+        replays = Replays(request, origin, wire.binds_reasoning(self.name))
         try:
             url = endpoint.base_url.join(self.served_by.path_for(self.name))
-            body = encode_json(self.encode(request))
+            body = encode_json(self.encode(replays.request))
         except ProviderError as error:
             error.provider = self.provider
             raise
@@ -165,7 +165,7 @@ class HttpModel:
         with closing(rest):
             for chunk in chain(head, rest):
                 if type(chunk) is Finish and chunk.replay:
-                    chunk.replay |= stamp(request, origin, bound)
+                    chunk.replay |= replays.stamp()
                 yield chunk
 
     def encode(self, request: ModelRequest) -> dict[str, Any]:

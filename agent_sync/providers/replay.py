@@ -21,36 +21,33 @@ REPLAY_VERSION = 1
 Piece = tuple[str | ToolCall | Json, Json]
 
 
-def with_valid_replays(request: ModelRequest, origin: str, bound: bool) -> ModelRequest:
-    """The request without the replays that were made elsewhere or, if `bound`, after another prefix."""
-    if not [message for message in request.messages if message.role == "assistant" and message.replay]:
-        return request
-    prefix = _Prefix(request) if bound else None
-    messages = []
-    for message in request.messages:
-        if (
-            message.role == "assistant"
-            and message.replay
-            and not message.replay.items() >= _stamp(origin, prefix).items()
-        ):
-            message = message.replace(replay=None)
-        messages.append(message)
-        if prefix:
-            prefix.add(message)
-    return replace(request, messages=messages)
+class Replays:
+    """`request` is without the replays that were made elsewhere or, if `bound`, after another prefix."""
 
+    def __init__(self, request: ModelRequest, origin: str, bound: bool) -> None:
+        self.request, self._origin, self._bound = request, origin, bound
+        has_replays = [message for message in request.messages if message.role == "assistant" and message.replay]
+        self._stamp = self._sift() if has_replays else None
 
-def stamp(request: ModelRequest, origin: str, bound: bool) -> Json:
-    """What `with_valid_replays` will look for in the replay of the answer to `request`."""
-    prefix = _Prefix(request) if bound else None
-    if prefix:
-        for message in request.messages:
-            prefix.add(message)
-    return _stamp(origin, prefix)
+    def stamp(self) -> Json:
+        """What a later request will look for in the replay of this one's answer."""
+        return self._stamp or self._sift()
 
+    def _sift(self) -> Json:
+        prefix = _Prefix(self.request) if self._bound else None
 
-def _stamp(origin: str, prefix: _Prefix | None) -> Json:
-    return {"version": REPLAY_VERSION, "origin": origin} | ({"prefix": prefix.digest()} if prefix else {})
+        def stamp() -> Json:
+            return {"version": REPLAY_VERSION, "origin": self._origin} | ({"prefix": prefix.digest()} if prefix else {})
+
+        messages = []
+        for message in self.request.messages:
+            if message.role == "assistant" and message.replay and not message.replay.items() >= stamp().items():
+                message = message.replace(replay=None)
+            messages.append(message)
+            if prefix:
+                prefix.add(message)
+        self.request = replace(self.request, messages=messages)
+        return stamp()
 
 
 class _Prefix:

@@ -7,6 +7,8 @@ import pytest
 from agent_sync import (
     Agent,
     AssistantMessage,
+    CancellationToken,
+    FallbackModel,
     ModelRequest,
     SystemMessage,
     ToolCall,
@@ -14,8 +16,9 @@ from agent_sync import (
     UserMessage,
     dump_messages,
     load_messages,
+    tool,
 )
-from agent_sync.testing import Reply, call, say
+from agent_sync.testing import Reply, call, refuse, say
 from agent_sync.testing.formats.common import signature
 from tests.providers.support import HI, add, answer_to, as_json, body_for, delta, last_sent, sse
 from tests.support import hooks
@@ -366,3 +369,37 @@ def test_thinking_is_bound_through_a_router_too(server, model, is_bound):
     assert SIGNED in json.dumps(body_for(server, "openrouter", [*HI, answer, *HI], model))
     changed = body_for(server, "openrouter", [UserMessage(text="A summary."), answer, *HI], model)
     assert (SIGNED in json.dumps(changed)) != is_bound
+
+
+@each_signing
+def test_a_signature_goes_back_after_an_approval(server, name):
+    server.script(THOUGHT_OUT, say("Done.", reasoning=["Hm."]), "Fine.")
+    agent = Agent(server.model(name), instructions="Add.", tools=[tool(needs_approval=True)(add)])
+    paused = agent.invoke("Go")
+    result = agent.resume(paused.checkpoint, decisions={each.id: each.arguments["a"] == 1 for each in paused.pending})
+    assert last_sent(server).count(SIGNED) == 1
+    agent.invoke("More", history=load_messages(dump_messages(result.messages)))
+    assert [last_sent(server).count(signature(number)) for number in (1, 2)] == [1, 1]
+
+
+@each_signing
+@pytest.mark.parametrize("kept", [2, 3, None], ids=["no results", "one result", "as cancelled"])
+def test_a_signature_goes_back_after_a_cancel_and_mending(server, name, kept):
+    token = CancellationToken()
+
+    def add(a: int, b: int) -> None:
+        token.cancel()
+
+    server.script(THOUGHT_OUT, say("Well.", reasoning=["Hm."]), "Fine.")
+    agent = Agent(server.model(name), tools=[add])
+    history = agent.invoke("Go", cancellation_token=token).messages[:kept]
+    agent.invoke("More", history=agent.invoke("Next", history=history).messages)
+    assert [last_sent(server).count(signature(number)) for number in (1, 2)] == [1, 1]
+
+
+@each_signing
+def test_each_model_of_a_fallback_gets_only_its_own_signatures(server, name):
+    first, second = (server.provider(name).model(model) for model in ("first", "second"))
+    server.script(refuse(400), THOUGHT_OUT, refuse(400), "Done.")
+    assert Agent(FallbackModel(first, second), tools=[add]).invoke("Go").content == "Done."
+    assert [signature(2) in json.dumps(request.body) for request in server.requests[2:]] == [False, True]
