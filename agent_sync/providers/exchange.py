@@ -109,12 +109,12 @@ class Exchange:
             body = _read_error_body(response)
             raise http_error(response.status, response.headers, body, endpoint.advice, wire.retry_statuses)
         # Gateways mislabel answers, so the first byte says what the body is.
-        body = self._read(response)
-        head = next(filter(None, map(bytes.lstrip, body)), b"")
+        pieces = self._read(response)
+        head = next(filter(None, map(bytes.lstrip, pieces)), b"")
         is_page = "html" in response.headers.get("content-type", "").lower() and not head.startswith(_ANSWER_OPENINGS)
         if is_page or head.startswith(b"<"):
             raise ProviderError(f"{endpoint.base_url} answered with an HTML page; check base_url.")
-        return wire.decode(chain([head], body), streamed=not head.startswith(_JSON_OPENINGS))
+        return wire.decode(chain([head], pieces), streamed=not head.startswith(_JSON_OPENINGS))
 
     def _read(self, response: BaseHTTPResponse) -> Iterator[bytes]:
         """A broken connection only ends the body, since the format decides whether the answer was whole by then."""
