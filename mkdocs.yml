@@ -23,6 +23,7 @@ nav:
       - mcp.md
   - Hosts:
       - web.md
+      - django-chat.md
       - notebooks.md
       - celery.md
   - Evidence:

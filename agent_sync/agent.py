@@ -81,7 +81,13 @@ class Agent(Generic[OutputT]):
         guardrails: Iterable[Guardrail] = (),
         plugins: Iterable[Plugin] = (),
         propagate: Iterable[type[BaseException]] = (),
+        **misplaced: object,
     ) -> None:
+        if misplaced:
+            raise TypeError(
+                f"Agent has no option {min(misplaced)}. The system prompt is instructions=, and addresses, keys and"
+                " settings go to create_provider(name, base_url=, api_key=).model(name, temperature=)."
+            )
         # Guardrails come last, so that they check what is really committed.
         plugins = [*listed("plugins", plugins), *_typed_output(output_type), *_guardrails(guardrails)]
         config = LoopConfig(

@@ -91,8 +91,24 @@ class BrokenStreamError(ProviderError):
     """The answer stopped before its format's end."""
 
 
+# The packages are named, since ours is not on PyPI and its user may have no checkout.
+EXTRAS = {
+    "azure": "azure-identity",
+    "bedrock": "botocore",
+    "celery": "'celery>=5.4' 'redis>=6.1'",
+    "cost": "genai-prices",
+    "django": "'django>=4.2'",
+    "flask": "flask",
+    "langchain": "'langchain-core>=1'",
+    "mcp": "'mcp>=2.3,<3'",
+    "notebook": "ipython markdown-it-py",
+    "otel": "opentelemetry-api",
+    "skills": "pyyaml",
+    "sqlalchemy": "'sqlalchemy>=2'",
+    "vertex": "google-auth",
+}
+
+
 def missing_extra(extra: str, feature: str) -> ImportError:
     """The error for an optional dependency that is not installed."""
-    return ImportError(
-        f"{feature} needs the {extra!r} extra: run pip install '.[{extra}]' in your checkout of agent-sync-sdk."
-    )
+    return ImportError(f"{feature} needs the {extra!r} extra: run pip install {EXTRAS[extra]}")

@@ -1,9 +1,11 @@
 import ast
+import configparser
 import inspect
 import json
 import os
 import re
 import runpy
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import agent_sync
+import agent_sync.errors
 from agent_sync.testing import call, say
 from tests.support import python
 
@@ -133,3 +136,11 @@ def test_a_users_program_passes_strict_type_checking(checker, tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout
+
+
+def test_the_advice_for_each_extra_installs_what_the_extra_does():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    extras = {name: value.split() for name, value in setup["options.extras_require"].items()}
+    advice = {name: shlex.split(packages) for name, packages in agent_sync.errors.EXTRAS.items()}
+    assert advice == {name: extras[name] for name in extras.keys() - {"test", "dev", "bench"}}

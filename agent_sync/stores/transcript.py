@@ -29,7 +29,7 @@ class StoredTranscript:
 
     def __init__(self, store: Store, id: str) -> None:
         if not isinstance(store, Store) or isinstance(store, type):
-            raise TypeError(f"store must be a store, such as SQLiteStore(path), not {type(store).__name__}.")
+            raise TypeError(f"store must be a store, such as MemoryStore() or SQLiteStore(path), not {store!r:.60}.")
         self._store, self._id = store, id
         self._head: str | None = None
         self._unconfirmed: str | None = None  # the head of a write that raised, and so may or may not have landed
@@ -77,6 +77,8 @@ def check_id(id: object) -> None:
     """Accept only an id that every store keeps exactly."""
     if not isinstance(id, str):
         raise TypeError(f"A conversation's id must be text, not {type(id).__name__}; pass str(id).")
+    if id == "None":
+        raise ValueError("The id is 'None', which every anonymous visitor would share; use a session key, or a login.")
     if not 0 < len(id) <= MAX_ID_LENGTH or not id.isprintable() or id != id.strip():
         raise ValueError(
             f"A conversation's id must be 1 to {MAX_ID_LENGTH} printable characters, with no space at either end."

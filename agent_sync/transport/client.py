@@ -60,7 +60,7 @@ def read_body(response: BaseHTTPResponse) -> Iterator[bytes]:
     if isinstance(body, BatchingResponse) and body.chunked and "content-encoding" not in response.headers:
         read = body.read1  # with nothing to decode, urllib3's layers would be a fifth of a delta's cost
     else:
-        read = partial(response.read1, decode_content=True)
+        read = partial(response.read1, decode_content=True)  # from urllib3 2.6, this bounds what is inflated
     size = 0
     while piece := read(READ_BYTES):
         size += len(piece)

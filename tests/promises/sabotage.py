@@ -1,4 +1,4 @@
-"""Break each promise on purpose, in a copy of the project, and see a test fail: `python -m tests.promises.sabotage`."""
+"""Break each promise in a copy of the project, and see a test fail: `python -m tests.promises.sabotage`."""
 
 import re
 import shutil
@@ -14,15 +14,15 @@ RUNNING, TOOLS, SWEEP = "tests/loop/test_running.py", "tests/loop/test_tool_call
 # What breaks, the file, the code, what replaces it, and the tests that should notice.
 SABOTAGE = [
     ("1: the socket is not shut", "transport/line.py", "duplicate.shutdown(socket.SHUT_RDWR)", "pass", STREAMS),
-    ("1: a reused socket is not held", "transport/adapter.py", "elif self.line is not line:", "elif False:", HANGING_UP),
+    ("1: a reused socket is free", "transport/adapter.py", "elif self.line is not line:", "elif False:", HANGING_UP),
     ("1: a backoff ignores the token", "transport/retry.py", "token.raise_if_cancelled()", "pass", "tests/transport"),
     ("2: a turn is left open", "loop/ending.py", "    run.close_turn()\n", "", RUNNING),
-    ("2: a callback's error is lost", "loop/run.py", "                        self.fail(error)", " " * 24 + "pass", RUNNING),
+    ("2: a callback's error is lost", "loop/emitter.py", "self.fail(error)", "pass", RUNNING),
     ("3: calls go unanswered", "loop/ending.py", "run.batch.wind_down()", "pass", TOOLS),
     ("3: cut text is lost", "loop/ending.py", "if not cut.is_blank and", "if False and", RUNNING),
-    ("3: a tool runs after a cancel", "loop/tool_batch.py", 'run.check("tools")', "pass", SWEEP),
+    ("3: a tool runs after a cancel", "loop/tool_batch.py", 'run.check("tools", ', "dict(", SWEEP),
     ("4: tools move to workers", "loop/tool_batch.py", "if tool.parallel:", "if True:", TOOLS),
-    ("4: the collector runs user code", "loop/inline_stream.py", "consumer is threading.current_thread():", "consumer:", STREAMS),
+    ("4: the collector runs hooks", "loop/inline_stream.py", " is threading.current_thread():", ":", STREAMS),
     ("5: a listener is left", "loop/ending.py", "run.stop_watching()", "pass", SWEEP),
     ("5: a timer is left", "providers/exchange.py", "watchdog.stop()", "pass", SWEEP),
     ("5: workers hold the exit", "cancellation/workers.py", "daemon=True", "daemon=False", TOOLS),

@@ -46,7 +46,10 @@ class Scenario:
 
         child = Agent(model, name="scout", instructions="You scout.", tools=[look])
         self.agent = Agent(
-            model, tools=[look, pay, child.as_tool(description="Scouts.")], plugins=[Compaction(2000)], limits=Limits(cancel_grace=PATIENCE)
+            model,
+            tools=[look, pay, child.as_tool(description="Scouts.")],
+            plugins=[Compaction(2000)],
+            limits=Limits(cancel_grace=PATIENCE),
         )
 
     def reply(self, request):

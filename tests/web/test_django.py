@@ -173,3 +173,19 @@ def test_a_background_run_leaves_no_connection_open(store, opened):
     agent.start("Go", on_stream=lambda chunk: query(store.using)).result()
     Conversation(Agent(agent.model), store=store).start("Go").result()
     assert len(opened) >= 2 and eventually(lambda: all(each.connection is None for each in opened))
+
+
+def test_a_newcomers_mistakes_are_named(alias):
+    from django.core.exceptions import ImproperlyConfigured
+    from django.core.management import call_command
+
+    from agent_sync.integrations.django import DjangoStore, sse_response
+
+    agent = Agent(ScriptedModel())
+    with pytest.raises(TypeError, match="wrong way round"):
+        sse_response(object(), agent.stream("Hi"))
+    with pytest.raises(ValueError, match="anonymous"):
+        Conversation(agent, store=DjangoStore(alias), id=str(None))
+    call_command("migrate", "agent_sync", "zero", database=alias, verbosity=0)
+    with pytest.raises(ImproperlyConfigured, match="manage.py migrate"):
+        Conversation(agent, store=DjangoStore(alias), id="chat")

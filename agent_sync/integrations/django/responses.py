@@ -29,6 +29,8 @@ def sse_response(
 
     `request` may be left out under WSGI if this package is in INSTALLED_APPS.
     """
+    if isinstance(request, EventStream):
+        raise TypeError("The arguments are the wrong way round; write sse_response(stream, request).")
     options.setdefault("environ", request.META if request else _current_environ.get())
     return _SSEResponse(wsgi.sse(stream, **options))
 

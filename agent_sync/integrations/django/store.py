@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
-from django.db import DEFAULT_DB_ALIAS, IntegrityError, transaction
+from django.db import DEFAULT_DB_ALIAS, DatabaseError, IntegrityError, transaction
 from django.db.models import QuerySet
 from django.utils import timezone
 
@@ -72,6 +73,10 @@ class DjangoStore(Store):
 
         try:
             yield StoredConversation.objects.using(self.using), StoredMessage.objects.using(self.using)
+        except DatabaseError as error:
+            if re.search(r"no such table|(relation|Table) \S+ (does not|doesn't) exist", str(error)):
+                raise ImproperlyConfigured("DjangoStore's tables are missing; run manage.py migrate.") from error
+            raise
         finally:
             close_worker_connections()
 

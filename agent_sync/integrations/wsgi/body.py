@@ -9,8 +9,9 @@ from time import monotonic
 from typing import Any, Literal, TypedDict
 
 from agent_sync.cancellation.token import CancellationToken
+from agent_sync.cancellation.workers import log
 from agent_sync.checks import check_seconds
-from agent_sync.events import Event
+from agent_sync.events import AgentEnd, Event
 from agent_sync.integrations.wsgi.disconnect import DISCONNECTED, watch_client
 from agent_sync.integrations.wsgi.formats import Format, Include
 from agent_sync.loop.inline_stream import InlineStream
@@ -127,6 +128,8 @@ def _write(
     yield _HEARTBEAT  # servers hold the headers until the first bytes
     count, written_at = 0, monotonic()
     for event in events:
+        if type(event) is AgentEnd and event.result.error:  # the browser is not told why, so the server's log must be
+            log.error("Run %s failed", event.result.run_id, exc_info=event.result.error)
         piece = b""
         for frame in format.frames(event) if event else ():
             count += 1
