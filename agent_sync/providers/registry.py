@@ -29,7 +29,8 @@ def create_provider(name: str, *, base_url: str | None = None, api_key: ApiKey =
     known = [*(create.__kwdefaults__ or ()), *(Provider.__init__.__kwdefaults__ or ())]
     if unknown := [option for option in options if option not in known]:
         raise TypeError(
-            f"{name} has no option {unknown[0]}; use {', '.join(known)}, and give model settings to .model()."
+            f"{name} has no option {unknown[0]}; use base_url, api_key, {', '.join(known)},"
+            " and give model settings to .model()."
         )
     provider: Provider = create(name, base_url, api_key, **options)
     return provider
@@ -39,6 +40,10 @@ def resolve_model(model: Model | str) -> Model:
     """The model itself, or the one that "provider:name" stands for."""
     if isinstance(model, str):
         provider, _, name = model.strip().partition(":")
+        if name.startswith("//"):
+            raise ValueError(
+                "A URL is not a model; use create_provider('openai-compatible', base_url=url).model(name)."
+            )
         if not name:
             raise ValueError(f"{model!r} names no provider; write it as 'provider:model', like 'openai:gpt-5-mini'.")
         return create_provider(provider).model(name)

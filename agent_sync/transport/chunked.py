@@ -38,4 +38,6 @@ class BatchingResponse(http.client.HTTPResponse):
         if not taken:  # the last chunk, a part of one, or one with an extension
             return super().read1(n)
         self.fp.read(taken)
+        if buffered.startswith(b"0\r\n\r\n", taken):
+            super().read1(n)  # the end has come too, so nobody need wait for it
         return b"".join(pieces)

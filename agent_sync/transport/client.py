@@ -71,6 +71,8 @@ def read_body(response: BaseHTTPResponse) -> Iterator[bytes]:
 
 def drain(response: BaseHTTPResponse) -> None:
     """Wait briefly for the end of a body whose content is complete, so that its connection can be reused."""
+    if response.isclosed():  # type: ignore[attr-defined]
+        return response.release_conn()
     until = monotonic() + _DRAIN_SECONDS
     with suppress(*NETWORK_ERRORS):
         while (sock := getattr(response.connection, "sock", None)) and (left := until - monotonic()) > 0:

@@ -233,6 +233,7 @@ def test_cost_is_a_budget_and_an_unknown_price_is_an_error(server):
         (lambda agent: agent_loop(HI, [], agent), "LoopConfig"),
         (lambda agent: Agent("gpt-5"), "provider:model"),
         (lambda agent: Agent(agent.model, api_key="k"), "create_provider"),
+        (lambda agent: Agent("http://localhost/v1"), "base_url"),
         (lambda agent: Agent(object()), "not a model"),
         (lambda agent: Agent(agent.model, plugins=[Plugin]), "instance"),
         (lambda agent: Agent(agent.model, plugins=Plugin()), "list"),

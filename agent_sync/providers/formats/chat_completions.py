@@ -7,22 +7,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from agent_sync.chunks import Chunk, Finish, ReasoningDelta, TextDelta, ToolCallDelta, UsageReport
+from agent_sync.chunks import Chunk, TextDelta
 from agent_sync.errors import BrokenStreamError, ProviderError
-from agent_sync.jsontext import decode_json, encode_json
-from agent_sync.messages import AssistantMessage, Media, StopReason, split_parts
-from agent_sync.providers.faults import stream_error
+from agent_sync.jsontext import encode_json
+from agent_sync.messages import AssistantMessage, Media, split_parts
 from agent_sync.providers.formats import schemas
+from agent_sync.providers.formats.chat_answer import ChatAnswer
 from agent_sync.providers.formats.claude import claude
 from agent_sync.providers.formats.reading import (
     DONE,
-    as_arguments,
-    as_count,
-    as_text,
     checked,
     ended_early,
     json_events,
-    usage_report,
 )
 from agent_sync.providers.formats.transcript import (
     BRIDGE,
@@ -35,10 +31,7 @@ from agent_sync.providers.formats.transcript import (
     with_tool_media_as_user_turns,
 )
 from agent_sync.providers.model import ModelRequest
-from agent_sync.providers.wire import ANSWER_IS_WHOLE, Json, ModelSettings, WireFormat, present
-
-_STOP_REASONS: dict[str, StopReason] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
-_FAILED = ("error", "insufficient_system_resource", "network_error", "abort")
+from agent_sync.providers.wire import Json, ModelSettings, WireFormat, present
 
 
 @dataclass(repr=False, eq=False)
@@ -169,7 +162,7 @@ class ChatCompletions(WireFormat):
             item["reasoning_content"] = message.reasoning
 
     def decode_stream(self, body: Iterator[bytes]) -> Iterator[Chunk]:
-        answer = _Answer()
+        answer = ChatAnswer()
         try:
             for payload in json_events(body):
                 if choices := payload.get("choices"):  # nearly every event holds more text and nothing else
@@ -191,7 +184,7 @@ class ChatCompletions(WireFormat):
         yield answer.finish()
 
     def decode_whole(self, payload: Any) -> Iterator[Chunk]:
-        answer = _Answer()
+        answer = ChatAnswer()
         if not checked(payload, "choices")["choices"]:
             raise ProviderError("The answer has no choices; check that base_url serves Chat Completions.")
         yield from answer.read(payload, "message")
@@ -223,145 +216,3 @@ def _join_content(first: Any, second: Any) -> Any:
     if isinstance(first, str) and isinstance(second, str):
         return f"{first}\n\n{second}"
     return [part for side in (first, second) for part in ([_encode_part(side)] if isinstance(side, str) else side)]
-
-
-class _Call:
-    def __init__(self, position: int, call_id: str) -> None:
-        self.position, self.id, self.name = position, call_id, ""
-        self.arguments: list[str] = []
-        self.fields: Json = {}
-
-    def is_followed_by(self, call_id: str, name: str, arguments: str) -> bool:
-        """Whether a fragment at this call's index opens another call. Some servers use one index or id for all."""
-        if call_id and self.id and call_id != self.id:
-            return bool(name)
-        if not (name and self.arguments and self.arguments[-1].rstrip().endswith("}")):
-            return False
-        if name == self.name and not arguments.strip():
-            return False
-        try:
-            decode_json("".join(self.arguments))
-        except ValueError:
-            return False
-        return True
-
-
-class _Answer:
-    """What must be remembered from one payload to the next."""
-
-    def __init__(self) -> None:
-        self.finish_reason = ""
-        self._refused = False
-        self._calls: list[_Call] = []
-        self._by_index: dict[object, _Call] = {}
-        self._by_id: dict[str, _Call] = {}
-        self._reasoning_in = ""
-        self._details: list[tuple[Json, list[str]]] = []
-        self._fields: Json = {}
-
-    def read(self, payload: Json, key: str) -> Iterator[Chunk]:
-        if "error" in (payload.get("object"), payload.get("type")):  # some servers do not nest it
-            raise stream_error(payload)
-        groq = payload.get("x_groq") or {}
-        if groq.get("error"):
-            raise stream_error(groq)
-        usage = payload.get("usage") or groq.get("usage")
-        if choices := payload.get("choices"):
-            choice = choices[0]
-            if delta := choice.get(key):
-                yield from self._read_delta(delta, whole=key == "message")
-            reason = as_text(choice.get("finish_reason"))
-            if choice.get("error") or reason in _FAILED:
-                raise stream_error(choice.get("error") or f"The model stopped with the finish reason {reason!r}.")
-            if reason:
-                self.finish_reason = reason
-                yield ANSWER_IS_WHOLE
-            usage = usage or choice.get("usage")
-        if usage:
-            yield _read_usage(usage)
-
-    def finish(self) -> Finish:
-        stop_reason = "refusal" if self._refused else _STOP_REASONS.get(self.finish_reason, "stop")
-        if self._details:  # they hold the reasoning's text as well
-            self._reasoning_in = ""
-            self._fields["reasoning_details"] = [
-                detail | ({_text_key(detail): "".join(texts)} if texts else {}) for detail, texts in self._details
-            ]
-        calls = [call.fields for call in self._calls]
-        replay = present(reasoning_in=self._reasoning_in, fields=self._fields, calls=calls if any(calls) else None)
-        return Finish(stop_reason, replay or None)
-
-    def _read_delta(self, delta: Json, whole: bool) -> Iterator[Chunk]:
-        reasoning = "".join([self._read_detail(detail, whole) for detail in delta.get("reasoning_details") or ()])
-        name = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
-        if (plain := delta.get(name)) and isinstance(plain, str):
-            self._reasoning_in, reasoning = name, plain
-        if reasoning:
-            yield ReasoningDelta(reasoning)
-        if content := delta.get("content"):
-            yield from (TextDelta(content),) if isinstance(content, str) else self._read_parts(content)
-        if refusal := as_text(delta.get("refusal")):
-            self._refused = True
-            yield TextDelta(refusal)
-        if extra := delta.get("extra_content"):
-            self._fields["extra_content"] = extra
-        for position, fragment in enumerate(delta.get("tool_calls") or ()):
-            yield self._read_call(fragment, position if whole else fragment.get("index"))
-
-    def _read_parts(self, parts: list[Json]) -> Iterator[Chunk]:
-        for part in parts:
-            if thinking := part.get("thinking"):
-                self._reasoning_in = "content"
-                yield ReasoningDelta(
-                    thinking if isinstance(thinking, str) else "".join(p.get("text", "") for p in thinking)
-                )
-            elif text := as_text(part.get("text")):
-                yield TextDelta(text)
-
-    def _read_detail(self, fragment: Json, whole: bool) -> str:
-        """Merge a fragment of `reasoning_details`, whose signature comes last, and return its text."""
-        last = self._details[-1][0] if self._details else {}
-        continues = last and all(last.get(key) == fragment.get(key) for key in ("type", "index"))
-        if whole or not continues or "data" in fragment:
-            self._details.append((dict(fragment), []))
-        detail, texts = self._details[-1]
-        detail |= {key: value for key, value in fragment.items() if value}
-        if text := as_text(fragment.get(_text_key(fragment))):
-            texts.append(text)
-        return text
-
-    def _read_call(self, fragment: Json, index: object) -> ToolCallDelta:
-        function = fragment.get("function") or {}
-        call_id, name = str(fragment.get("id") or ""), as_text(function.get("name"))
-        arguments = as_arguments(function.get("arguments"))
-        call = self._by_index.get(index)
-        if call and call_id and call_id != call.id:
-            call = self._by_id.get(call_id, call)
-        if call is None or call.is_followed_by(call_id, name, arguments):
-            call = self._by_id[call_id] = _Call(len(self._calls), call_id)
-            self._calls.append(call)
-        self._by_index[index] = call
-        name = name.removeprefix(call.name)
-        call.name += name
-        if arguments:
-            call.arguments.append(arguments)
-        if extra := fragment.get("extra_content"):
-            call.fields["extra_content"] = extra
-        return ToolCallDelta(call.position, call_id, name, arguments)
-
-
-def _text_key(detail: Json) -> str:
-    return "summary" if detail.get("type") == "reasoning.summary" else "text"
-
-
-def _read_usage(usage: Json) -> UsageReport:
-    prompt = as_count(usage.get("prompt_tokens"))
-    cache = usage.get("prompt_tokens_details") or {}
-    return usage_report(
-        input=prompt,
-        # Some servers count reasoning only in the total.
-        output=max(as_count(usage.get("completion_tokens")), as_count(usage.get("total_tokens")) - prompt),
-        read=cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens"),
-        written=cache.get("cache_write_tokens"),
-        reasoning=(usage.get("completion_tokens_details") or {}).get("reasoning_tokens"),
-    )

@@ -10,7 +10,7 @@ from agent_sync.providers.formats.anthropic import DEFAULT_VERSION, AnthropicMes
 from agent_sync.providers.provider import Provider
 
 _ADVICE = Advice(key="the API key (api_key= or ANTHROPIC_API_KEY)", model="the model's name and base_url")
-_CURE = "set ANTHROPIC_API_KEY, or pass api_key="
+_CURE = "set ANTHROPIC_API_KEY, or give create_provider an api_key="
 
 
 def create(

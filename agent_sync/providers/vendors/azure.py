@@ -15,7 +15,7 @@ from agent_sync.providers.vendors.openai import CHAT_QUIRKS
 from agent_sync.providers.wire import Auth
 
 _SCOPE = "https://cognitiveservices.azure.com/.default"
-_CURE = "set AZURE_OPENAI_API_KEY, or pass api_key= or an Entra credential as credentials="
+_CURE = "set AZURE_OPENAI_API_KEY, or give create_provider an api_key= or an Entra credential as credentials="
 _ADVICE = Advice(
     key="the API key (api_key= or AZURE_OPENAI_API_KEY) or the role of the Entra identity",
     address="the endpoint (base_url= or AZURE_OPENAI_ENDPOINT)",

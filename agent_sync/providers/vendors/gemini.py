@@ -19,5 +19,7 @@ def create(
     """Reads the variables that Google's SDK reads."""
     url = base_url or from_environment("GOOGLE_GEMINI_BASE_URL") or "https://generativelanguage.googleapis.com"
     version = api_version or from_environment("GOOGLE_GENAI_API_VERSION") or "v1beta"
-    auth = KeyAuth(api_key, _KEYS, "x-goog-api-key", cure=f"set {' or '.join(_KEYS)}, or pass api_key=")
+    auth = KeyAuth(
+        api_key, _KEYS, "x-goog-api-key", cure=f"set {' or '.join(_KEYS)}, or give create_provider an api_key="
+    )
     return Provider(name, Gemini(root=f"/{version}"), url, auth, _ADVICE, **options)

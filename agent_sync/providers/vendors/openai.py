@@ -20,7 +20,7 @@ CHAT_QUIRKS: dict[str, Any] = {
 def create(name: str, base_url: str | None, api_key: ApiKey, **options: Any) -> Provider:
     """Reads the variables that OpenAI's SDK reads."""
     url = base_url or from_environment("OPENAI_BASE_URL") or "https://api.openai.com/v1"
-    auth = KeyAuth(api_key, ("OPENAI_API_KEY",), cure="set OPENAI_API_KEY, or pass api_key=")
+    auth = KeyAuth(api_key, ("OPENAI_API_KEY",), cure="set OPENAI_API_KEY, or give create_provider an api_key=")
     account = {
         "OpenAI-Organization": from_environment("OPENAI_ORG_ID"),
         "OpenAI-Project": from_environment("OPENAI_PROJECT_ID"),
