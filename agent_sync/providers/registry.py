@@ -41,9 +41,7 @@ def resolve_model(model: Model | str) -> Model:
     if isinstance(model, str):
         provider, _, name = model.strip().partition(":")
         if name.startswith("//"):
-            raise ValueError(
-                "A URL is not a model; use create_provider('openai-compatible', base_url=url).model(name)."
-            )
+            raise ValueError("For a URL, use create_provider('openai-compatible', base_url=url).model(name).")
         if not name:
             raise ValueError(f"{model!r} names no provider; write it as 'provider:model', like 'openai:gpt-5-mini'.")
         return create_provider(provider).model(name)

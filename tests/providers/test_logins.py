@@ -123,7 +123,7 @@ def test_a_key_function_is_asked_for_each_attempt(server, name):
     ("name", "options", "sentence"),
     [
         ("claude", {}, "no provider 'claude'; use one of anthropic, "),
-        ("openai", {"region": "x"}, "openai has no option region; use headers"),
+        ("openai", {"region": "x"}, "openai has no option region; use base_url, api_key, headers"),
         ("openai", {"temperature": 0}, r"give model settings to \.model\(\)"),
         ("openai", {"base_url": "api.example.com"}, "not a web address"),
         ("openai-compatible", {}, "pass base_url="),

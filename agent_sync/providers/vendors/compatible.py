@@ -59,10 +59,11 @@ def create(name: str, base_url: str | None, api_key: ApiKey, **options: Any) -> 
     if not url:
         raise ValueError(f"{name} has no default address; pass base_url= to create_provider().")
     variables = (f"{server.prefix}_API_KEY",) if server.prefix else ()
+    cure = f"set {server.prefix}_API_KEY, or give create_provider an api_key="
     auth = KeyAuth(
         api_key,
         variables,
-        cure=f"set {server.prefix}_API_KEY, or give create_provider an api_key=" if server.needs_key else None,
+        cure=cure if server.needs_key else None,
     )
     advice = Advice(key=f"the API key ({' or '.join(['api_key=', *variables])})")
     # A local server's address is often given with no path, as its own client takes it.

@@ -11,6 +11,7 @@ from agent_sync.providers.provider import Provider
 
 _KEYS = ("GOOGLE_API_KEY", "GEMINI_API_KEY")
 _ADVICE = Advice(key=f"the API key (api_key=, {' or '.join(_KEYS)})", model="the model's name and base_url")
+_CURE = f"set {' or '.join(_KEYS)}, or give create_provider an api_key="
 
 
 def create(
@@ -19,7 +20,5 @@ def create(
     """Reads the variables that Google's SDK reads."""
     url = base_url or from_environment("GOOGLE_GEMINI_BASE_URL") or "https://generativelanguage.googleapis.com"
     version = api_version or from_environment("GOOGLE_GENAI_API_VERSION") or "v1beta"
-    auth = KeyAuth(
-        api_key, _KEYS, "x-goog-api-key", cure=f"set {' or '.join(_KEYS)}, or give create_provider an api_key="
-    )
+    auth = KeyAuth(api_key, _KEYS, "x-goog-api-key", cure=_CURE)
     return Provider(name, Gemini(root=f"/{version}"), url, auth, _ADVICE, **options)
