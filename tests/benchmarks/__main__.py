@@ -13,7 +13,7 @@ Method
 - Agents, clients, tools and histories are made beforehand, in each SDK's own form. Images start as bytes for all.
 - Every client streams on the wire, as we always do so that a server notices a hang-up. One row shows what the others
   save by not streaming. On rows with `stream`, `start` or many deltas the caller is handed each delta; on the rest only
-  the whole text is needed. Peers have no `start`, so they stream on those rows.
+  the whole text is needed. Peers only stream on the rows for `start` and `sse`.
 - The synchronous openai client, which agno and LangChain use, closes its connection at the end of a stream, so over TLS
   they pay for a handshake on each call.
 - The asyncio SDKs (openai-agents, pydantic-ai) keep one event loop, get coroutines as tools, and use tasks where the

@@ -40,6 +40,7 @@ ROWS = CORE | {
     "unstreamed": Row("CPU per 30-token call, when only we stream", _INVOKE._replace(streamed=False)),
     "burst-invoke": Row("CPU per delta in a burst, by `invoke`", _INVOKE._replace(deltas=4000), "µs", 4000),
     "burst-start": Row("CPU per delta in a burst, by `start`", Work(way="start", deltas=4000), "µs", 4000),
+    "sse": Row("CPU per delta in a burst, served by `sse`", Work(way="sse", deltas=4000), "µs", 4000),
     "tls": Row("CPU per 30-token call over TLS", _INVOKE._replace(tls=True)),
     "tls-cold": Row("CPU from process start to first reply over TLS", _COLD._replace(tls=True)),
     "tools": Row("CPU per call with 200 tools", _INVOKE._replace(tools=200)),

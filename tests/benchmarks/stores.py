@@ -1,6 +1,6 @@
 """What saving, opening and tracing cost: `python -m tests.benchmarks.stores`.
 
-Each figure is a median of samples taken in turn. Rows for openai-agents and OpenTelemetry need those packages.
+Each figure is a median of samples taken in turn. A row whose package is missing is left out.
 The collector stays on, but leaves out the benchmark's own heap, whose size would otherwise decide the cost of opening.
 """
 
@@ -106,8 +106,31 @@ def peer_open(path, length, loop):
     return timed(lambda: loop.run_until_complete(session.get_items()), process_time, times=10_000 // length)
 
 
+def our_stores(folder):
+    yield "MemoryStore", MemoryStore()
+    yield "SQLiteStore", SQLiteStore(f"{folder}/ours.db")
+    if find_spec("sqlalchemy"):
+        from sqlalchemy import create_engine
+
+        from agent_sync.integrations.sqlalchemy import SQLAlchemyStore
+
+        yield "SQLAlchemyStore, on SQLite", SQLAlchemyStore(create_engine(f"sqlite:///{folder}/sqlalchemy.db"))
+    if find_spec("django"):
+        import django
+        from django.conf import settings
+        from django.core.management import call_command
+
+        from agent_sync.integrations.django import DjangoStore
+
+        database = {"ENGINE": "django.db.backends.sqlite3", "NAME": f"{folder}/django.db"}
+        settings.configure(INSTALLED_APPS=["agent_sync.integrations.django"], DATABASES={"default": database})
+        django.setup()
+        call_command("migrate", verbosity=0)
+        yield "DjangoStore, on SQLite", DjangoStore()
+
+
 def print_stores(folder, loop):
-    stores = {"MemoryStore": MemoryStore(), "SQLiteStore": SQLiteStore(f"{folder}/ours.db")}
+    stores = dict(our_stores(folder))
     saves = {name: [our_save(store, n) for n in (10, 10_000)] for name, store in stores.items()}
     opens = {name: [our_open(store, n) for n in (1000, 10_000)] for name, store in stores.items()}
     if HAS_PEER:

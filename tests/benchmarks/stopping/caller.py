@@ -56,7 +56,7 @@ class Run:
 
 
 def main(way):
-    logging.disable(logging.WARNING)  # peers log their cancels, agno to standard output
+    logging.disable()  # peers log their cancels, agno to standard output
     for line in sys.stdin:
         run = Run(way, *json.loads(line))
         print("null", flush=True)
