@@ -151,5 +151,5 @@ def _read_part(part: Any) -> str | Media:
         return Media.from_url(image if isinstance(image, str) else image["url"])
     if kind in ("file", "input_file"):
         file = part.get("file", part)
-        return Media.from_url(file["file_data"]).replace(name=file.get("filename"))
+        return Media.from_url(file["file_data"]).replace(name=file.get("filename")).validated()
     raise ValueError(f"it has a part of type {kind!r}; only 'text', 'image_url' and 'file' parts can be read")

@@ -84,7 +84,7 @@ def _end_last_message(run: Run, stop_reason: StopReason) -> AssistantMessage:
     source = answer.source if answer else run.model
     run.open_turn()
     # A whole answer that a hook crashed on or denied is not kept; one whose hook was only cancelled is.
-    if answer and not (answer.is_spent and (run.error or run.outcome[0] != "cancelled")):
+    if answer and not (answer.is_spent and (cause or run.outcome[0] != "cancelled")):
         cut = answer.cut(stop_reason, error_message)
         if not answer.is_spent:
             run.spend(cut.usage, cut.provider, cut.model)

@@ -15,16 +15,7 @@ from agent_sync.messages import AssistantMessage, UserMessage
 
 def run_loop(run: Run) -> Steps:
     """Take turns until the run has settled, or leave with `AbortError`. `end_run` follows either way."""
-    run.stop_watching = run.token.on_cancellation_requested(lambda: None)  # a listener keeps flags polled
-    if run.resumed_calls:
-        run.batch = ToolBatch(run, run.resumed_calls)
-    try:
-        for hook in run.parent.hooks["child_start"] if run.parent else ():
-            run.call(hook, run.parent, run)
-    finally:
-        run.emit(AgentStart(run.id))
-    for hook in run.hooks["session_start"]:
-        run.call(hook, run)
+    _begin(run)
     yield
     run.check("loop", budgets=False)  # a budget never loses the prompt
     run.check("before_guardrails", budgets=False)
@@ -40,6 +31,19 @@ def run_loop(run: Run) -> Steps:
             run.call(hook, run)
 
 
+def _begin(run: Run) -> None:
+    run.stop_watching = run.token.on_cancellation_requested(lambda: None)  # a listener keeps flags polled
+    if run.resumed_calls:
+        run.batch = ToolBatch(run, run.resumed_calls)
+    try:
+        for hook in run.parent.hooks["child_start"] if run.parent else ():
+            run.call(hook, run.parent, run)
+    finally:
+        run.emit(AgentStart(run.id))
+    for hook in run.hooks["session_start"]:
+        run.call(hook, run)
+
+
 def _take_turn(run: Run) -> Generator[None, None, bool]:
     """One model call and its tools. Returns whether another turn must follow."""
     run.open_turn()
@@ -47,11 +51,7 @@ def _take_turn(run: Run) -> Generator[None, None, bool]:
     message, limit = None, None
     if run.batch is None:  # a resumed run begins with the calls that were waiting
         run.check("before_agent")
-        for hook in run.hooks["before_model"]:
-            if isinstance(steps := run.call(hook, run), Generator):
-                with closing(steps):
-                    while run.call(next, steps, True) is None:
-                        yield
+        yield from _before_model(run)
         run.budget.turns += 1
         limit = run.last_turn() if run.tools else None
         message = yield from call_model(run, prepare_request(run, allow_tools=not limit))
@@ -77,6 +77,14 @@ def _take_turn(run: Run) -> Generator[None, None, bool]:
         return True
     run.settle("completed")
     return False
+
+
+def _before_model(run: Run) -> Steps:
+    for hook in run.hooks["before_model"]:
+        if isinstance(steps := run.call(hook, run), Generator):
+            with closing(steps):
+                while run.call(next, steps, True) is None:
+                    yield
 
 
 def _pause(run: Run, batch: ToolBatch) -> None:

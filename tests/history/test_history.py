@@ -23,6 +23,7 @@ from agent_sync.history.mending import mend, outgoing
 from agent_sync.history.reading import read_messages, read_prompt
 from agent_sync.messages import split_parts
 from agent_sync.testing import ScriptedModel, say
+from tests.history.fuzz import check_mutant
 from tests.support import roles, texts
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -227,3 +228,8 @@ def test_what_would_not_load_again_is_refused_before_it_is_saved():
 @pytest.mark.parametrize(("content", "text"), [({"units": 4}, '{"units":4}'), (4, "4"), ([{"a": 1}], '[{"a":1}]')])
 def test_a_result_that_was_stored_as_data_becomes_json(content, text):
     assert read_messages([answers("c", content)])[0].text == text
+
+
+def test_damaged_documents_are_refused_or_usable():
+    for seed in range(3000):
+        check_mutant(random.Random(seed).randrange)

@@ -115,7 +115,7 @@ def soak(url, runs, threads):
         "openai-compatible", base_url=url, retry=Retry(1, base_delay=0.001), connect_timeout=None
     )
     agent, shutdown, outcomes = Agent(provider.model("m"), tools=[echo]), CancellationToken(), Counter()
-    print("| Runs | Memory (MiB) | Descriptors | Threads |\n|---|---|---|---|")
+    print("| Runs | Memory (MiB) | Python blocks | Descriptors | Threads |\n|---|---|---|---|---|")
     for tenth in range(10):
         numbers, found = itertools.count(tenth * runs // 10), []
 
@@ -133,10 +133,8 @@ def soak(url, runs, threads):
             alive[0].join(HANG_SECONDS)
             seen -= not alive[0].is_alive()
         outcomes.update(found)
-        print(
-            f"| {outcomes.total()} | {resident_mib():.1f} | {open_descriptors()} | {threading.active_count()} |",
-            flush=True,
-        )
+        figures = f"{resident_mib():.1f}", sys.getallocatedblocks(), open_descriptors(), threading.active_count()
+        print("", outcomes.total(), *figures, "", sep=" | ", flush=True)
     assert outcomes.total() == runs and outcomes.keys() <= {"completed", "cancelled", "error"}, outcomes
     assert not shutdown._listeners and eventually(lambda: threading.active_count() == 1)
     assert open_descriptors() <= threads + 20  # at most one pooled connection for each thread
