@@ -72,6 +72,7 @@ def python(source, *arguments, timeout=90):
     return done.stdout
 
 
-def some_thread_is_in(function, thread=None):
+def some_thread_is_in(function_or_module, thread=None):
     tops = [top for ident, top in sys._current_frames().items() if thread is None or ident == thread.ident]
-    return any(frame.f_code.co_name == function for top in tops for frame, _ in traceback.walk_stack(top))
+    frames = [frame for top in tops for frame, _ in traceback.walk_stack(top)]
+    return any(function_or_module in (frame.f_code.co_name, frame.f_globals.get("__name__")) for frame in frames)

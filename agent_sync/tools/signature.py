@@ -20,7 +20,7 @@ from agent_sync.tools.context import ToolContext
 from agent_sync.tools.docstring import read_docstring
 
 _MOST_PROBLEMS = 10
-_STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+_STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, cache_strings="keys")
 
 
 class UntitledSchema(GenerateJsonSchema):

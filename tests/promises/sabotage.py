@@ -9,13 +9,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 HANGING_UP, STREAMS = "tests/transport/test_hanging_up.py", "tests/loop/test_streams.py"
+RETRY = "tests/transport/test_retry.py"
 RUNNING, TOOLS, SWEEP = "tests/loop/test_running.py", "tests/loop/test_tool_calls.py", "tests/promises/test_sweep.py"
 
 # What breaks, the file, the code, what replaces it, and the tests that should notice.
 SABOTAGE = [
     ("1: the socket is not shut", "transport/line.py", "duplicate.shutdown(socket.SHUT_RDWR)", "pass", STREAMS),
     ("1: a reused socket is free", "transport/adapter.py", "elif self.line is not line:", "elif False:", HANGING_UP),
-    ("1: a backoff ignores the token", "transport/retry.py", "token.raise_if_cancelled()", "pass", "tests/transport"),
+    ("1: a backoff ignores the token", "transport/retry.py", "sleep=token.wait,", "", RETRY),
     ("2: a turn is left open", "loop/ending.py", "    run.close_turn()\n", "", RUNNING),
     ("2: a callback's error is lost", "loop/emitter.py", "self.fail(error)", "pass", RUNNING),
     ("3: calls go unanswered", "loop/ending.py", "run.batch.wind_down()", "pass", TOOLS),

@@ -134,7 +134,7 @@ def soak(url, runs, threads):
             seen -= not alive[0].is_alive()
         outcomes.update(found)
         figures = f"{resident_mib():.1f}", sys.getallocatedblocks(), open_descriptors(), threading.active_count()
-        print("", outcomes.total(), *figures, "", sep=" | ", flush=True)
+        print("|", " | ".join(map(str, (outcomes.total(), *figures))), "|", flush=True)
     assert outcomes.total() == runs and outcomes.keys() <= {"completed", "cancelled", "error"}, outcomes
     assert not shutdown._listeners and eventually(lambda: threading.active_count() == 1)
     assert open_descriptors() <= threads + 20  # at most one pooled connection for each thread

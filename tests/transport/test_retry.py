@@ -19,7 +19,7 @@ from agent_sync import (
 )
 from agent_sync.testing import Reply, call, refuse, say
 from agent_sync.transport.retry import read_retry_after
-from tests.support import HI
+from tests.support import HI, eventually, some_thread_is_in
 
 QUICK = Retry(max_retries=2, base_delay=0.001)
 BASE = "http://127.0.0.1:9/v1"
@@ -122,6 +122,7 @@ def test_a_cancel_ends_the_backoff_and_nothing_follows(server):
 
     agent = Agent(server.model(retry=Retry(base_delay=600, max_delay=600)))
     assert agent.invoke("Hi", cancellation_token=token, on_event=on_event).cancelled.stage == "agent"
+    assert eventually(lambda: not some_thread_is_in("tenacity"))
     assert events.count("retry") == 1 and len(server.requests) == 1
 
 
