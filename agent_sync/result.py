@@ -80,6 +80,11 @@ class RunResult(Generic[OutputT]):
         if self.status != "completed":
             raise RunError(self._explain(), self) from self.error
 
+    def raise_if_failed(self) -> None:
+        """Raise `RunError` only if the status is "error", as `invoke` does."""
+        if self.status == "error":
+            self.raise_for_status()
+
     def _explain(self) -> str:
         if self.cancelled:
             return f"The run was cancelled ({self.cancelled.reason})."

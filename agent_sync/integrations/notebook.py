@@ -39,8 +39,7 @@ def show(stream: EventStream[Any]) -> None:
     finally:
         if stream.done:
             cell.follow(AgentEnd(stream.result()))
-    if stream.result().status == "error":
-        stream.result().raise_for_status()
+    stream.result().raise_if_failed()
 
 
 class _Cell:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from agent_sync.checks import check_function, listed
+from agent_sync.checks import check_function, check_text, listed
 from agent_sync.loop.limits import Limits
 from agent_sync.loop.plugin import Plugin, collect_hooks
 from agent_sync.loop.textual_calls import TextualToolCalls
@@ -30,8 +30,8 @@ class LoopConfig:
         plugins: Iterable[Plugin] = (),
         propagate: type[BaseException] | Iterable[type[BaseException]] = (),
     ) -> None:
-        if not isinstance(instructions, str | None):
-            raise TypeError(f"instructions must be text, not {type(instructions).__name__}.")
+        if instructions is not None:
+            check_text("instructions", instructions)
         if not isinstance(limits, Limits | None):
             raise TypeError(f"limits must be a Limits, such as Limits(max_turns=10), not {type(limits).__name__}.")
         self.propagate = tuple(propagate) if isinstance(propagate, Iterable) else (propagate,)

@@ -59,6 +59,5 @@ def invoke(run: Run) -> RunResult[Any]:
     """Run to the end on this thread. A failure raises `RunError`."""
     result = finish(run, drive(run))
     raise_interruption(run)
-    if result.status == "error":
-        result.raise_for_status()
+    result.raise_if_failed()
     return result

@@ -47,8 +47,7 @@ class EventStream(ABC, Generic[OutputT]):
             for event in events:
                 if type(event) is MessageUpdate and event.text:
                     yield event.text
-        if (result := self.result()).status == "error":
-            result.raise_for_status()
+        self.result().raise_if_failed()
 
     def __enter__(self) -> EventStream[OutputT]:
         return self

@@ -122,6 +122,6 @@ class RemoteConversation(Generic[OutputT]):
 
 
 def _wait_for(stream: EventStream[OutputT]) -> RunResult[OutputT]:
-    if (result := stream.result()).status == "error":
-        result.raise_for_status()
+    result = stream.result()
+    result.raise_if_failed()
     return result
