@@ -52,6 +52,15 @@ class Frozen(BaseModel):
         return self
 
 
+def slim(messages: list[Message]) -> list[Message]:
+    """Let messages just read from storage share their sets of field names, which are half of their memory."""
+    for message in messages:
+        _set_names(message, _fields_of(type(message))[1])
+        if type(message) is AssistantMessage:
+            _set_names(message.usage, _fields_of(Usage)[1])
+    return messages
+
+
 @cache
 def _fields_of(model: type[Frozen]) -> tuple[dict[str, Any], set[str]]:
     return {name: field.default for name, field in model.model_fields.items()}, set(model.model_fields)

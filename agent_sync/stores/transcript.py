@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 from agent_sync.errors import ConversationConflictError, StoredDataError
 from agent_sync.history.stored import message_to_dict, messages_from_dicts, parse, seal, unseal
-from agent_sync.messages import Message
+from agent_sync.messages import Message, slim
 from agent_sync.stores.store import MAX_ID_LENGTH, Store
 
 CONVERSATION_VERSION = 1
@@ -98,7 +98,7 @@ def _decode(head: str, rows: list[str]) -> tuple[list[Message], SavedPause | Non
 
 def _read_batch(text: str) -> list[Message]:
     try:
-        return _message_list().validate_json(text)
+        return slim(_message_list().validate_json(text))
     except ValidationError:  # damage, or what only Python's parser takes: half an emoji, or very deep nesting
         return messages_from_dicts(parse("conversation", text))
 
