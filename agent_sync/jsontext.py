@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
@@ -18,7 +19,12 @@ def encode_json(value: Any) -> bytes:
     try:
         return to_json(value, inf_nan_mode="null")
     except PydanticSerializationError:
-        return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":"))).encode()
+        return encode_json_leniently(value).encode()
+
+
+def encode_json_leniently(value: Any, default: Callable[[Any], Any] | None = None) -> str:
+    """The slow way, for data with text that is not UTF-8."""
+    return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=default))
 
 
 def decode_json(data: bytes | str) -> Any:

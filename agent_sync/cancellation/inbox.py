@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from math import inf
 from time import monotonic
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, overload
 
 T = TypeVar("T")
 
@@ -38,6 +38,12 @@ class Inbox(Generic[T]):
             self._bell.release()
         except RuntimeError:  # another thread has just rung
             pass
+
+    @overload
+    def get(self) -> T: ...
+
+    @overload
+    def get(self, until: float) -> T | None: ...
 
     def get(self, until: float = inf) -> T | None:
         """The next item, or None once the monotonic clock reaches `until`."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import json
 import os
 import re
 from collections.abc import Callable, Generator, Iterable
@@ -14,7 +13,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 from pydantic_core import to_json, to_jsonable_python
 
 from agent_sync.checks import check_seconds, listed
-from agent_sync.jsontext import well_formed
+from agent_sync.jsontext import encode_json_leniently, well_formed
 from agent_sync.messages import Media, ToolCall, ToolResultMessage, join_parts
 from agent_sync.tools.context import ToolContext
 
@@ -173,7 +172,7 @@ def _as_text(value: Any) -> str:
     try:
         return to_json(value, fallback=_simplify).decode()
     except ValueError:  # it holds bytes or a file name that are not UTF-8
-        return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_simplify_bytes))
+        return encode_json_leniently(value, _simplify_bytes)
 
 
 def _simplify_bytes(value: Any) -> Any:

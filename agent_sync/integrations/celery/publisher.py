@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import queue
 from collections.abc import Callable
 
+from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.cancellation.workers import log, spawn
 from agent_sync.events import AgentEnd, Event, ToolExecutionStart
@@ -20,7 +20,7 @@ class Publisher:
 
     def __init__(self, channel: Channel, worker: str, run: Run) -> None:
         self._channel, self._worker, self._run = channel, worker, run
-        self._waiting: queue.SimpleQueue[tuple[Event, CancellationToken | None]] = queue.SimpleQueue()
+        self._waiting: Inbox[tuple[Event, CancellationToken | None]] = Inbox()
         self._written = 0
         self._over = CancellationToken()  # as a latch, because its wait lets a time limit through
 
@@ -59,8 +59,8 @@ class Publisher:
     def _write(self) -> None:
         """Send what has gathered during the last round trip, as one command."""
         batch = [self._waiting.get()]
-        while type(batch[-1][0]) is not AgentEnd and len(batch) < BATCH and not self._waiting.empty():
-            batch.append(self._waiting.get())
+        while type(batch[-1][0]) is not AgentEnd and len(batch) < BATCH and self._waiting.items:
+            batch.append(self._waiting.items.popleft())
         last = type(batch[-1][0]) is AgentEnd
         texts = [text for event, _ in batch if (text := self._dump(event))]
         self._obey(self._channel.hub.patiently(self._channel.append, self._worker, self._written, texts, last))
