@@ -55,5 +55,6 @@ class Pause(Exception):  # noqa: N818 - a signal, not an error
 class Resumption:
     """What a paused call gets on resume: the decision on each thing that it asked, and what it saved."""
 
+    call: ToolCall
     decisions: dict[str, Decision]
     saved: Any = None

@@ -24,8 +24,10 @@ _ENDING_SECONDS = 2.0  # how long a consumer that has cancelled waits for a tool
 class BackgroundStream(EventStream[OutputT]):
     """Events that another thread `publish`es. Leaving its loop, or dropping it, leaves the run going."""
 
-    def __init__(self, run_id: str, cancel: Callable[[str], object]) -> None:
-        self.run_id = run_id
+    def __init__(
+        self, run_id: str, cancel: Callable[[str], object], propagate: tuple[type[BaseException], ...] = ()
+    ) -> None:
+        self.run_id, self._propagate = run_id, propagate
         self.publisher: int | None = None
         self._cancel = cancel
         self._events: Inbox[Event | bool] = Inbox()
@@ -96,7 +98,7 @@ class BackgroundStream(EventStream[OutputT]):
 
 def start(run: Run) -> BackgroundStream[Any]:
     """Begin the run on a worker."""
-    stream: BackgroundStream[Any] = BackgroundStream(run.id, run.token.cancel)
+    stream: BackgroundStream[Any] = BackgroundStream(run.id, run.token.cancel, run.propagate)
     run.outbox = stream.publish
 
     def work() -> None:

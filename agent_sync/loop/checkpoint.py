@@ -67,10 +67,9 @@ class Checkpoint:
         if unknown := decisions.keys() - {ask.id for ask in self.pending}:
             raise ValueError(f"No pending call has the id {unknown.pop()!r}; take the ids from result.pending.")
         run.resumed = {
-            call.id: Resumption({ask.id: _decision_on(ask, decisions) for ask in call.pending}, call.saved)
-            for call in self._paused
+            call.id: Resumption(call, {ask.id: _decision_on(ask, decisions) for ask in paused.pending}, paused.saved)
+            for call, paused in zip(self._calls, self._paused, strict=True)
         }
-        run.resumed_calls = self._calls
         run.messages = [m for m in self.messages if m.role != "tool" or m.tool_call_id not in run.resumed]
         for name, value in self._spent.items():
             setattr(run.budget, name, value)

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from agent_sync.cancellation.token import CancellationToken
 from agent_sync.events import Event, MessageEnd, MessageStart, TurnEnd, TurnStart
+from agent_sync.loop.stoppable import Stoppable
 from agent_sync.messages import Message
 
 
-class Emitter(ABC):
+class Emitter(Stoppable):
     """The part of a `Run` that talks. Listeners hear each event before the `outbox` of a stream gets it."""
 
-    def __init__(self) -> None:
+    def __init__(self, token: CancellationToken, propagate: tuple[type[BaseException], ...]) -> None:
+        super().__init__(token, propagate)
         self.listeners: list[Callable[[Event], object]] = []
         self.outbox: Callable[[Event], object] | None = None
+        self.withholds_text = False
+        """If set, no consumer gets the model's output until `after_model` has passed it."""
         self.turn_is_open = False
         self.message_is_open = False
         self._backlog: list[Event] | None = None
 
-    @abstractmethod
-    def fail(self, error: BaseException) -> None:
-        """Stop because user code raised."""
+    @property
+    def shows_deltas(self) -> bool:
+        """Whether somebody listens, and may be given the model's output as it comes."""
+        return bool(self.listeners or self.outbox) and not self.withholds_text
 
     def emit(self, event: Event) -> None:
         """Hand an event to every listener and to the stream. A listener that raises stops the run, not the event."""

@@ -59,7 +59,7 @@ class InlineStream(EventStream[OutputT]):
     """Leaving its loop, closing it or dropping it cancels the run."""
 
     def __init__(self, run: Run) -> None:
-        self.run_id = run.id
+        self.run_id, self._propagate = run.id, run.propagate
         self._run = run
         self._iterating: threading.Thread | None = None
         self.stepper = Stepper(run)

@@ -33,8 +33,8 @@ def run_loop(run: Run) -> Steps:
 
 def _begin(run: Run) -> None:
     run.stop_watching = run.token.on_cancellation_requested(lambda: None)  # a listener keeps flags polled
-    if run.resumed_calls:
-        run.batch = ToolBatch(run, run.resumed_calls)
+    if run.resumed:
+        run.batch = ToolBatch(run, [each.call for each in run.resumed.values()])
     try:
         for hook in run.parent.hooks["child_start"] if run.parent else ():
             run.call(hook, run.parent, run)

@@ -48,11 +48,11 @@ def call_model(run: Run, request: ModelRequest) -> Generator[None, None, Assista
     run.check("agent")
 
     answer = run.answer = Accumulator(model, request)
-    call = ModelCall(model, request, run.token)
-    keep_text, emit, shown = answer.texts.append, run.emit, not run.withholds_text
+    call = ModelCall(model, request, run.token, collect=None if run.shows_deltas else answer.add)
+    keep_text, emit = answer.texts.append, run.emit
     with closing(call.chunks(run)) as chunks:
         for chunk in chunks:
-            if type(chunk) is TextDelta and shown:
+            if type(chunk) is TextDelta:
                 keep_text(chunk.text)
                 emit(MessageUpdate(chunk.text))
             elif chunk is not None:
@@ -79,8 +79,6 @@ def discard(run: Run, message: AssistantMessage) -> None:
 def _announce(run: Run, chunk: Chunk) -> None:
     if isinstance(chunk, RetryNotice):
         run.emit(Retrying(chunk.attempt, chunk.delay, chunk.error_message))
-    elif run.withholds_text:
-        return
     elif isinstance(chunk, ToolCallDelta):
         run.emit(MessageUpdate(arguments=chunk.arguments))
     elif isinstance(chunk, ReasoningDelta):

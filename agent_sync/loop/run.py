@@ -7,29 +7,25 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from agent_sync.cancellation.inbox import is_interrupt
 from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
-from agent_sync.cancellation.workers import log
 from agent_sync.decisions import Deny, Resumption
 from agent_sync.errors import AbortError
 from agent_sync.history.mending import CallIds, mend
 from agent_sync.loop.budget import Budget
 from agent_sync.loop.emitter import Emitter
 from agent_sync.loop.plugin import Plugin, collect_hooks
-from agent_sync.messages import AssistantMessage, Frozen, Message, ToolCall, Usage
+from agent_sync.messages import AssistantMessage, Frozen, Message, Usage
 from agent_sync.providers.model import Model
 from agent_sync.providers.registry import resolve_model
-from agent_sync.result import RunResult, Stage, Status
+from agent_sync.result import Stage
 from agent_sync.tools.tool import Tool, ToolLike, as_tools
 
 if TYPE_CHECKING:
     from agent_sync.loop.config import LoopConfig
     from agent_sync.loop.tool_batch import ToolBatch
     from agent_sync.providers.accumulator import Accumulator
-
-T = TypeVar("T")
 
 # Work that pauses wherever a consumer may want the events so far.
 Steps = Generator[None, None, None]
@@ -41,7 +37,6 @@ current_run: ContextVar[Run | None] = ContextVar("agent_sync_run", default=None)
 class Run(Emitter):
     """What a plugin's hooks are given.
 
-    Invariant: whatever stops a run cancels its `token`, and the loop leaves with `AbortError` at its next check.
     All that is left open is recorded here and not in the loop's frames, so `end_run` can close it from anywhere.
     """
 
@@ -55,14 +50,15 @@ class Run(Emitter):
         cancellation_token: TokenLike | None = None,
         timeout: float | None = None,
     ) -> None:
-        super().__init__()
-        self.token = CancellationToken(cancellation_token, ambient_token.get(), timeout=timeout)
-        """Cancelled by a Stop, by the deadline, and when the run fails."""
+        self.parent = current_run.get()
+        """The run in whose tool this one was started."""
+        super().__init__(
+            CancellationToken(cancellation_token, ambient_token.get(), timeout=timeout),
+            propagate=config.propagate + (self.parent.propagate if self.parent else ()),
+        )
         self.id = os.urandom(16).hex()
         self.name = config.name
         self.context = context
-        self.parent = current_run.get()
-        """The run in whose tool this one was started."""
         self.call_ids = CallIds()
         self.messages = mend(history, self.call_ids)
         """The transcript. Add to it with `commit`."""
@@ -73,33 +69,24 @@ class Run(Emitter):
         self.extras: dict[str, Any] = {}
         """Becomes `result.extras`."""
         self.output_schema: dict[str, Any] | None = None
-        self.withholds_text = False
-        """If set, no consumer gets the model's output until `after_model` has passed it."""
         self.limits = config.limits
         self.budget = Budget(config.limits)
         self.sponsors: tuple[Run, ...] = ()
         """The runs whose budgets this one also spends."""
 
         self._model, self._tools = config.model, config.tools
-        inherited = self.parent.propagate if self.parent else ()
-        self.propagate: tuple[type[BaseException], ...] = config.propagate + inherited
         self.config, self.hooks = config, config.hooks
         self.prompts = prompts
         self.listeners += [partial(hook, self) for hook in self.hooks["on_event"]]
         self.wake_at = inf
         self.resumed: dict[str, Resumption] = {}
-        self.resumed_calls: Sequence[ToolCall] = ()
 
         self.stage: Stage = "loop"
         self.answer: Accumulator | None = None
         self.batch: ToolBatch | None = None
         self.feedback: list[Message] = []
-        self.error: BaseException | None = None
         self.failure: AssistantMessage | None = None
-        self.interruption: BaseException | None = None
-        self._outcome: dict[str, tuple[Status, dict[str, Any]]] = {}
         self.stop_watching: Callable[[], object] = lambda: None
-        self.result: RunResult[Any] | None = None
 
     @property
     def model(self) -> Model:
@@ -179,14 +166,6 @@ class Run(Emitter):
                     run.stop("limited", limit=limit)
         self.token.raise_if_cancelled()
 
-    def call(self, function: Callable[..., T], *args: Any) -> T:
-        """Call user code. What it raises fails the run; anything else that reaches the loop came from outside."""
-        try:
-            return function(*args)
-        except BaseException as error:
-            self.fail(error)
-        raise AbortError("failed")
-
     def ask(self, hook: Callable[..., Any], expected: tuple[type, ...], *args: Any) -> Any:
         """Call a hook that must return None or one of the `expected` types."""
         answer = self.call(hook, self, *args)
@@ -203,49 +182,3 @@ class Run(Emitter):
             if denial := self.ask(hook, (Deny,), prompts):
                 self.stop("blocked", blocked=denial)
             self.token.raise_if_cancelled()
-
-    @property
-    def outcome(self) -> tuple[Status, dict[str, Any]]:
-        """The status and the fields of the result. A run that stopped for no other cause was cancelled."""
-        return self._outcome.get("first", ("cancelled", {}))
-
-    def settle(self, status: Status, **details: Any) -> None:
-        """Record how the run ends. The first cause wins."""
-        self._outcome.setdefault("first", (status, details))
-
-    def overrule(self, error: BaseException) -> None:
-        """End as failed after all, because the result could not be saved."""
-        if self.outcome[0] == "error":
-            return self.fail(error)
-        self.error, self._outcome["first"] = error, ("error", {"error": error})
-
-    def stop(self, status: Status, **details: Any) -> None:
-        """End the run early, from any thread, and hang up all that it has in flight."""
-        if not self.token.is_cancellation_requested:
-            self.settle(status, **details)
-        self.token.cancel(status)
-
-    def fail(self, error: BaseException) -> None:
-        """Stop because user code or the model raised."""
-        if self.must_propagate(error):
-            self.interrupt(error)
-        elif isinstance(error, AbortError) and self.token.poll(slow_flags=False):
-            pass
-        else:
-            if self.result is None:
-                self.error = self.error or error
-                self.token.poll(slow_flags=False)
-                self.stop("error", error=error)
-            if self.outcome[1].get("error") is not error:
-                log.error("An error was raised in a run that had already stopped", exc_info=error)
-
-    def interrupt(self, error: BaseException) -> None:
-        """Stop as cancelled, and keep `error` to raise to the caller once the run has ended."""
-        self.interruption = self.interruption or error
-        if self.result is None:
-            self.settle("cancelled")
-            self.token.cancel("interrupted")
-
-    def must_propagate(self, error: BaseException) -> bool:
-        """Whether `error` is an interrupt rather than a failure."""
-        return is_interrupt(error) or isinstance(error, self.propagate)

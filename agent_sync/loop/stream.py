@@ -16,6 +16,7 @@ class EventStream(ABC, Generic[OutputT]):
     """A run's events, each delivered once. Iterating never raises for a failed run; ask `result()`."""
 
     run_id: str
+    _propagate: tuple[type[BaseException], ...] = ()
 
     @abstractmethod
     def iter_events(self, heartbeat: float | None = None) -> Generator[Event | None, None, None]:
@@ -56,5 +57,5 @@ class EventStream(ABC, Generic[OutputT]):
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self.close()
-        if error is not None and not isinstance(error, Exception) and self.done:
+        if error is not None and (not isinstance(error, Exception) or isinstance(error, self._propagate)) and self.done:
             vars(error).setdefault("agent_result", self.result())

@@ -107,7 +107,7 @@ class Handoffs(Plugin):
         run.state[self] = _Custody(run.config, (run.model, run.instructions, run.tools), list(run.config.plugins))
         run.extras["agent"] = run.name
         # Calls that were paused belong to the agent that made them, even if that turn also made a transfer.
-        earlier = run.messages[: _last_answer(run)] if run.resumed_calls else run.messages
+        earlier = run.messages[: _last_answer(run)] if run.resumed else run.messages
         holder = self._holder_after(run, earlier) or run.config
         self._switch(run, holder)
         return _screen(run, holder, prompts)

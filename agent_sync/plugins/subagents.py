@@ -75,7 +75,7 @@ class SubAgentTool(Tool):
         if parent is None:
             raise RuntimeError("A sub-agent tool runs only inside a run; call the agent's invoke() instead.")
         child = self._child_of(parent, arguments["task"], ctx)
-        if not parent.withholds_text:  # what a child says has passed none of the parent's output guardrails
+        if parent.shows_deltas:  # what a child says has passed none of the parent's output guardrails
             child.outbox = partial(_forward, ctx, child.id, parent.id, child.name)
         result = yield from drive_child(child, None if self.parallel else parent)
         with suppress(AbortError):

@@ -22,7 +22,7 @@ class _Call:
 
 
 class Accumulator:
-    """Fed on the consumer's side, so that it holds exactly what the consumer was given."""
+    """Fed on the consumer's side, so that it holds exactly what was shown; with no consumer, on the worker."""
 
     def __init__(self, model: Model, request: ModelRequest) -> None:
         self.source = ModelChosen(model.name, model.provider, model.api)
@@ -42,9 +42,9 @@ class Accumulator:
 
     def add(self, chunk: Chunk) -> None:
         """Take the next chunk."""
+        if isinstance(chunk, TextDelta):  # a class pattern is several times slower
+            return self.texts.append(chunk.text)
         match chunk:
-            case TextDelta():
-                self.texts.append(chunk.text)
             case ToolCallDelta():
                 call = self._calls.get(chunk.index) or self._calls.setdefault(chunk.index, _Call())
                 call.id = call.id or chunk.id
@@ -92,7 +92,8 @@ class Accumulator:
 
     def _estimate_usage(self) -> Usage:
         known = self._usage or EMPTY_USAGE
-        arguments = (piece for call in self._calls.values() for piece in call.arguments)
+        calls = self._calls.copy()  # at a cancel, the worker may be adding one
+        arguments = (piece for call in calls.values() for piece in call.arguments)
         output = estimate_text("".join([*self.texts, *self._reasoning, *arguments]))
         return known.replace(
             input_tokens=known.input_tokens or estimate_request(self._request),

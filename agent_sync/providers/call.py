@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from math import inf
 from typing import Protocol
 
@@ -24,15 +24,26 @@ class Alarm(Protocol):
 
 
 class ModelCall:
-    """Iterate `chunks()`, then look at `error`. Leaving early hangs up."""
+    """Iterate `chunks()`, then look at `error`. Leaving early hangs up.
 
-    def __init__(self, model: Model, request: ModelRequest, token: CancellationToken) -> None:
+    Waking the caller is half of a delta's cost. If nobody is shown the answer, pass `collect`: it is given the chunks
+    on the worker, and only notices of retries are yielded.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        request: ModelRequest,
+        token: CancellationToken,
+        collect: Callable[[Chunk], object] | None = None,
+    ) -> None:
         self.error: BaseException | None = None
         self._model, self._request = model, request
         self._token = CancellationToken(token)
         self._is_cancelled = False  # the token's state, cheaper to read for each chunk
         self._inbox: Inbox[object] = Inbox()
         self._credits: Inbox[None] = Inbox()
+        self._deliver = collect or self._inbox.put
         request.status.on_retry = self._inbox.put
 
     def chunks(self, alarm: Alarm | None = None) -> Generator[Chunk | None, None, None]:
@@ -42,19 +53,16 @@ class ModelCall:
         finished = False
         try:
             self._start()
-            while not self._is_cancelled:
+            while True:
                 item = waiting.popleft() if waiting else inbox.get(alarm.wake_at if alarm else inf)
+                if item is _END or self._is_cancelled:
+                    break
                 if item is _WINDOW_END:
                     self._credits.put(None)
-                elif self._is_cancelled:
-                    break
-                elif item is _END:
-                    token.raise_if_cancelled()  # a hang-up can end the worker before our listener has run
-                    finished = True
-                    return
                 else:
                     yield item  # type: ignore[misc]
-            token.raise_if_cancelled()
+            token.raise_if_cancelled()  # a hang-up can end the worker before our listener has run
+            finished = True
         finally:
             if not finished:
                 token.cancel("closed")
@@ -74,20 +82,20 @@ class ModelCall:
         self._credits.put(None)
 
     def _read_model(self) -> None:
-        token, put = self._token, self._inbox.put
+        token, deliver, put = self._token, self._deliver, self._inbox.put
         try:
             token.raise_if_cancelled()
             chunks = self._model.stream(self._request, token)
             try:
                 for count, chunk in enumerate(chunks, 1):
+                    if token.is_cancellation_requested:
+                        break
                     if not (isinstance(chunk, Chunk) and isinstance(chunk.text, str)):
                         raise TypeError(f"A model must yield chunks such as TextDelta('text'), not {chunk!r:.80}.")
-                    put(chunk)
+                    deliver(chunk)
                     if not count % _WINDOW:
                         put(_WINDOW_END)
                         self._credits.get()
-                    if self._is_cancelled:
-                        break
             finally:
                 if close := getattr(chunks, "close", None):
                     close()

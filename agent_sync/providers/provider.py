@@ -112,7 +112,7 @@ class Provider:
     ) -> Generator[Chunk, None, None]:
         """As `complete`, chunk by chunk. Leaving early hangs up."""
         token = CancellationToken(cancellation_token, ambient_token.get())
-        return _chunks(self.model(model, **settings), _request(messages, tools), token)
+        return _chunks(ModelCall(self.model(model, **settings), _request(messages, tools), token))
 
     def __repr__(self) -> str:
         return f"<Provider {self.name} at {self.endpoint.base_url}>"
@@ -177,15 +177,14 @@ class HttpModel:
 def complete(model: Model, request: ModelRequest, cancellation_token: TokenLike | None = None) -> AssistantMessage:
     """Ask any model for one whole answer."""
     answer = Accumulator(model, request)
-    with closing(_chunks(model, request, CancellationToken(cancellation_token, ambient_token.get()))) as chunks:
-        for chunk in chunks:
-            answer.add(chunk)
+    token = CancellationToken(cancellation_token, ambient_token.get())
+    with closing(_chunks(ModelCall(model, request, token, collect=answer.add))) as retries:
+        for _ in retries:
+            pass
     return answer.whole()
 
 
-def _chunks(model: Model, request: ModelRequest, token: CancellationToken) -> Generator[Chunk, None, None]:
-    token.raise_if_cancelled()
-    call = ModelCall(model, request, token)
+def _chunks(call: ModelCall) -> Generator[Chunk, None, None]:
     yield from call.chunks()  # type: ignore[misc]  # None comes only with an alarm
     if call.error:
         raise call.error

@@ -56,6 +56,14 @@ def test_leaving_a_stream_hangs_up_and_ends_the_run_here(server, way):
     assert ends == [("cancelled", threading.current_thread())] and server.requests[0].hung_up.wait(PATIENCE)
 
 
+@pytest.mark.parametrize("way", ["stream", "start"])
+def test_a_listed_exception_in_the_with_block_carries_the_result(way):
+    agent = Agent(ScriptedModel(STALLED), propagate=[LookupError])
+    with pytest.raises(KeyError) as caught, getattr(agent, way)("Hi") as run:
+        raise KeyError(next(run.iter_text()))
+    assert (caught.value.agent_result.status, caught.value.agent_result.content) == ("cancelled", "Hel")
+
+
 def test_a_stream_collected_on_another_thread_hangs_up_and_runs_no_user_code(server):
     server.script(STALLED)
     agent, ends = watched(server.model())

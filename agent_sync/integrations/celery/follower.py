@@ -36,7 +36,9 @@ class Follower:
 
     def start(self, token: CancellationToken | None = None) -> BackgroundStream[Any]:
         """The run's stream, from its first event. `token` stops the run for as long as that lasts."""
-        stream: BackgroundStream[Any] = BackgroundStream(self._channel.run_id, self._cancel)
+        stream: BackgroundStream[Any] = BackgroundStream(
+            self._channel.run_id, self._cancel, self._agent.config.propagate
+        )
         self._stream = weakref.ref(stream)
         if token is not None:
             # On a worker, because a token may be cancelled in a signal handler, and must not wait for Redis.

@@ -1,0 +1,72 @@
+"""With nobody to show deltas to, the worker collects them, and the caller sleeps through the answer."""
+
+import signal
+import threading
+
+import pytest
+
+from agent_sync import Agent, CancellationToken, RunError, TextDelta, ToolCallDelta, output_guardrail
+from agent_sync.loop.driver import drive
+from agent_sync.testing import ScriptedModel, refuse, say
+from tests.support import PATIENCE
+
+
+class Yielding:
+    name = provider = api = "yielding"
+
+    def __init__(self, stream):
+        self.stream = stream
+
+
+def steps_for(deltas, **options):
+    run = Agent(ScriptedModel(say("[1", *[",1"] * deltas, "]")), **options).new_run("Hi")
+    steps = len(list(drive(run)))
+    assert run.result.status == "completed" and run.result.content.count(",") == deltas
+    return steps
+
+
+@pytest.mark.parametrize("options", [{}, {"output_type": list[int]}])
+def test_the_loop_takes_no_step_for_a_delta(options):
+    assert steps_for(2000, **options) == steps_for(1, **options)
+
+
+def test_a_cancel_keeps_what_came_before_it_and_nothing_after():
+    stop, yielded_late = CancellationToken(), threading.Event()
+
+    def stream(request, token):
+        yield from (TextDelta("Hel"), TextDelta("lo"))
+        stop.cancel()
+        try:
+            yield TextDelta(" too late")
+        finally:
+            yielded_late.set()
+
+    result = Agent(Yielding(stream)).invoke("Hi", cancellation_token=stop)
+    assert yielded_late.wait(PATIENCE) and result.cancelled and result.content == "Hello"
+
+
+def test_an_interrupt_keeps_the_text():
+    def stream(request, token):
+        yield TextDelta("Hel")
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        token.wait()
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        Agent(Yielding(stream)).invoke("Hi")
+    assert caught.value.agent_result.content == "Hel"
+
+
+def test_a_chunk_that_cannot_be_collected_fails_the_run():
+    model = Yielding(lambda request, token: [TextDelta("Hel"), ToolCallDelta(0, name=None)])
+    with pytest.raises(RunError) as caught:
+        Agent(model).invoke("Hi")
+    assert isinstance(caught.value.__cause__, TypeError) and caught.value.result.content == "Hel"
+
+
+def test_a_retry_is_announced_while_text_is_withheld(server):
+    server.script(refuse(503), "Hello")
+    agent = Agent(server.model(), guardrails=[output_guardrail(lambda text, run: None)])
+    assert [event.type for event in agent.stream("Hi") if event.type in ("retry", "message_update")] == [
+        "retry",
+        "message_update",
+    ]
