@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.events import Event, MessageEnd, MessageStart, TurnEnd, TurnStart
 from agent_sync.loop.stoppable import Stoppable
 from agent_sync.messages import Message
+
+Listener = TypeVar("Listener", bound=Callable[..., object])
+
+
+def needs_no_deltas(listener: Listener) -> Listener:
+    """Mark a listener for whose sake alone no `message_update` need be made."""
+    vars(listener)["needs_deltas"] = False
+    return listener
 
 
 class Emitter(Stoppable):
@@ -25,8 +34,9 @@ class Emitter(Stoppable):
 
     @property
     def shows_deltas(self) -> bool:
-        """Whether somebody listens, and may be given the model's output as it comes."""
-        return bool(self.listeners or self.outbox) and not self.withholds_text
+        """Whether somebody wants the model's output as it comes, and may have it."""
+        wanted = (getattr(getattr(each, "func", None), "needs_deltas", True) for each in self.listeners)
+        return not self.withholds_text and (self.outbox is not None or any(wanted))
 
     def emit(self, event: Event) -> None:
         """Hand an event to every listener and to the stream. A listener that raises stops the run, not the event."""

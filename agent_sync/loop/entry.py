@@ -21,6 +21,7 @@ from agent_sync.history.mending import without_unfinished_answer
 from agent_sync.history.reading import MessageLike, Prompt, read_messages, read_prompt
 from agent_sync.loop.background_stream import start
 from agent_sync.loop.config import LoopConfig
+from agent_sync.loop.emitter import needs_no_deltas
 from agent_sync.loop.run import Run
 from agent_sync.loop.stream import EventStream
 from agent_sync.messages import Message
@@ -79,6 +80,7 @@ def _pass_text(callback: Callable[[Any], object], event: Event) -> None:
         callback(event)
 
 
+@needs_no_deltas
 def _pass_progress(callback: Callable[[Any], object], event: Event) -> None:
     match event:
         case Retrying(attempt, delay):

@@ -42,7 +42,7 @@ def call_model(run: Run, request: ModelRequest) -> Generator[None, None, Assista
     model = run.model
     for payer in run.payers:
         run.call(payer.budget.price, EMPTY_USAGE, model.provider, model.name)  # an unknown price fails before any cost
-    run.stage = "agent"
+    run.stage, run.call_status = "agent", request.status
     run.open_message("assistant")
     yield
     run.check("agent")

@@ -17,7 +17,7 @@ from agent_sync.loop.budget import Budget
 from agent_sync.loop.emitter import Emitter
 from agent_sync.loop.plugin import Plugin, collect_hooks
 from agent_sync.messages import AssistantMessage, Frozen, Message, Usage
-from agent_sync.providers.model import Model
+from agent_sync.providers.model import CallStatus, Model
 from agent_sync.providers.registry import resolve_model
 from agent_sync.result import Stage
 from agent_sync.tools.tool import Tool, ToolLike, as_tools
@@ -82,6 +82,7 @@ class Run(Emitter):
         self.resumed: dict[str, Resumption] = {}
 
         self.stage: Stage = "loop"
+        self.call_status = CallStatus()
         self.answer: Accumulator | None = None
         self.batch: ToolBatch | None = None
         self.feedback: list[Message] = []

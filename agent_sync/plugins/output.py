@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, ClassVar
 
 from pydantic import TypeAdapter, ValidationError, create_model
@@ -13,6 +12,7 @@ from pydantic_core import from_json
 from agent_sync.decisions import AskAgain
 from agent_sync.errors import OutputValidationError
 from agent_sync.events import Event, MessageEnd, MessageStart, MessageUpdate
+from agent_sync.loop.emitter import needs_no_deltas
 from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run
 from agent_sync.messages import AssistantMessage
@@ -59,9 +59,16 @@ class TypedOutput(Plugin):
     def session_start(self, run: Run) -> None:
         run.output_schema = self._schema
 
-    def before_model(self, run: Run) -> None:
-        if run.listeners or run.outbox:
-            self._listen(run)
+    @needs_no_deltas
+    def on_event(self, run: Run, event: Event) -> None:
+        if type(event) is MessageStart:
+            run.state[self, "draft"] = _Draft()
+        elif type(event) is MessageEnd and (self, "valid") in run.state:
+            value = run.state.pop((self, "valid"))
+            if event.committed:  # not before: a guardrail may still block it
+                run.extras["output"] = value
+        elif type(event) is MessageUpdate and event.text:
+            self._extend(run, run.state.setdefault((self, "draft"), _Draft()), event.text)
 
     def after_model(self, run: Run, message: AssistantMessage) -> AskAgain | None:
         if message.tool_calls or message.stop_reason == "length":
@@ -82,7 +89,6 @@ class TypedOutput(Plugin):
                 f"You answered:\n{message.text[:_LONGEST_ECHO]}\n\nThat is not valid ({problems})."
                 " Answer again, with only JSON that matches the schema."
             )
-        self._listen(run)
         return None
 
     def parse(self, text: str) -> Any:
@@ -96,22 +102,6 @@ class TypedOutput(Plugin):
             with suppress(ValidationError):  # a server with no schema mode may leave the envelope out
                 return self._adapter.validate_json(text)
             raise
-
-    def _listen(self, run: Run) -> None:
-        """Not `on_event`, with which a run that nobody watches would pay for every delta and its parsing."""
-        if (self, "draft") not in run.state:
-            run.state[self, "draft"] = _Draft()
-            run.listeners.insert(0, partial(self._hear, run))
-
-    def _hear(self, run: Run, event: Event) -> None:
-        if type(event) is MessageStart:
-            run.state[self, "draft"] = _Draft()
-        elif type(event) is MessageEnd and (self, "valid") in run.state:
-            value = run.state.pop((self, "valid"))
-            if event.committed:  # not before: a guardrail may still block it
-                run.extras["output"] = value
-        elif type(event) is MessageUpdate and event.text and run.output_schema is self._schema:  # not after a handoff
-            self._extend(run, run.state[self, "draft"], event.text)
 
     def _extend(self, run: Run, draft: _Draft, text: str) -> None:
         draft.pieces.append(text)

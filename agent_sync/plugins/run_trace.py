@@ -16,7 +16,6 @@ from agent_sync.events import (
     Event,
     MessageEnd,
     MessageStart,
-    MessageUpdate,
     Retrying,
     ToolExecutionEnd,
     ToolExecutionStart,
@@ -77,10 +76,6 @@ class RunTrace:
             if self._include_content:  # only what is new, or a long run's trace would be quadratic
                 self.model_call.record.input = _content(run.new_messages[self._shown :])
 
-    def note_output(self, event: MessageUpdate) -> None:
-        if (call := self.model_call) and "first_output" not in call.record.detail and not call.record.duration:
-            call.record.detail["first_output"] = perf_counter() - call.began
-
     def note_retry(self, event: Retrying) -> None:
         if self.model_call:
             self.model_call.record.detail["retries"] = event.attempt
@@ -98,6 +93,8 @@ class RunTrace:
         record.name = answer.model or record.name
         record.usage = _since(self._usage_before, self.run.usage) if answer.usage is EMPTY_USAGE else answer.usage
         record.detail.update(provider=answer.provider or record.detail["provider"], stop_reason=answer.stop_reason)
+        if (first_output_at := self.run.call_status.first_output_at) is not None:
+            record.detail["first_output"] = first_output_at - call.began
         if record.status == "error":
             _blame(record, call.outcome)
         if self._include_content:
@@ -186,7 +183,6 @@ class RunTrace:
 
 HANDLERS: dict[type[Event], Callable[[RunTrace, Any], None]] = {
     MessageStart: RunTrace.begin_model_call,
-    MessageUpdate: RunTrace.note_output,
     Retrying: RunTrace.note_retry,
     MessageEnd: RunTrace.end_model_call,
     ToolExecutionStart: RunTrace.begin_tool_call,

@@ -7,6 +7,7 @@ from typing import Any
 
 from agent_sync.checks import check_function
 from agent_sync.events import Event
+from agent_sync.loop.emitter import needs_no_deltas
 from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run
 from agent_sync.messages import AssistantMessage, ToolCall
@@ -31,6 +32,7 @@ class Tracing(Plugin):
         if not any(isinstance(plugin, Tracing) for plugin in child.config.plugins):
             child.add_plugin(self)
 
+    @needs_no_deltas
     def on_event(self, run: Run, event: Event) -> None:
         trace = run.state[self] if self in run.state else self._join(run)
         if trace and (handle := HANDLERS.get(type(event))):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator
 from math import inf
+from time import perf_counter
 from typing import Protocol
 
 from agent_sync.cancellation.inbox import Inbox
@@ -82,7 +83,7 @@ class ModelCall:
         self._credits.put(None)
 
     def _read_model(self) -> None:
-        token, deliver, put = self._token, self._deliver, self._inbox.put
+        token, deliver, put, status = self._token, self._deliver, self._inbox.put, self._request.status
         try:
             token.raise_if_cancelled()
             chunks = self._model.stream(self._request, token)
@@ -92,6 +93,8 @@ class ModelCall:
                         break
                     if not (isinstance(chunk, Chunk) and isinstance(chunk.text, str)):
                         raise TypeError(f"A model must yield chunks such as TextDelta('text'), not {chunk!r:.80}.")
+                    if status.first_output_at is None and chunk.is_output:
+                        status.first_output_at = perf_counter()
                     deliver(chunk)
                     if not count % _WINDOW:
                         put(_WINDOW_END)

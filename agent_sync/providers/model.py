@@ -27,6 +27,8 @@ class CallStatus:
     """
 
     sent: bool = True
+    first_output_at: float | None = None
+    """When output began to arrive, by `time.perf_counter`. It is set for the model."""
     on_retry: Callable[[RetryNotice], object] = lambda notice: None
 
     def mark_sent(self) -> None:

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from agent_sync import Agent, CancellationToken, RunError, TextDelta, ToolCallDelta, output_guardrail
+from agent_sync import Agent, CancellationToken, RunError, TextDelta, ToolCallDelta, Tracing, output_guardrail
 from agent_sync.loop.driver import drive
 from agent_sync.testing import ScriptedModel, refuse, say
 from tests.support import PATIENCE
@@ -19,13 +19,13 @@ class Yielding:
 
 
 def steps_for(deltas, **options):
-    run = Agent(ScriptedModel(say("[1", *[",1"] * deltas, "]")), **options).new_run("Hi")
+    run = Agent(ScriptedModel(say("[1", *[",1"] * deltas, "]")), **options).new_run("Hi", on_progress=id)
     steps = len(list(drive(run)))
     assert run.result.status == "completed" and run.result.content.count(",") == deltas
     return steps
 
 
-@pytest.mark.parametrize("options", [{}, {"output_type": list[int]}])
+@pytest.mark.parametrize("options", [{}, {"output_type": list[int]}, {"plugins": [Tracing(id)]}])
 def test_the_loop_takes_no_step_for_a_delta(options):
     assert steps_for(2000, **options) == steps_for(1, **options)
 
@@ -70,3 +70,10 @@ def test_a_retry_is_announced_while_text_is_withheld(server):
         "retry",
         "message_update",
     ]
+
+
+def test_the_first_output_is_timed_though_nobody_is_shown_it():
+    records = []
+    guardrails = [output_guardrail(lambda text, run: None)]
+    Agent(ScriptedModel("Hello"), guardrails=guardrails, plugins=[Tracing(records.append)]).invoke("Hi")
+    assert 0 < records[0].detail["first_output"] <= records[0].duration
