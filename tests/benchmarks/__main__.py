@@ -1,23 +1,46 @@
 """What agent_sync costs its caller, beside its peers: `python -m tests.benchmarks`. Needs Linux and the bench extra.
 
 Method
-- Each cell is a fresh process. It talks to a loopback Chat Completions server in another process, which sends events
-  shaped like OpenAI's, one to an HTTP chunk. Only the client is measured: the CPU time of all its threads, user and
-  system, and its peak resident memory. The garbage collector is left on.
+- Each cell is a fresh process. It talks to a loopback server in another process, which sends one event to an HTTP
+  chunk: Chat Completions, shaped like OpenAI's, unless the row names a format. Only the client is measured: the CPU
+  time of all its threads, user and system, and its peak resident memory. The garbage collector is left on. A dash means
+  that the client lacks the feature.
 - The server compares the text and images of every request with what should have been sent, and counts its tools; the
   client compares every answer. On rows with many streams, no text is sent until all are open.
-- A sample repeats the work for at least 0.1 s. The first is a warm-up; then the clients take turns, in an order that
-  reverses each round, and the median is shown. A slow cell stops once its samples have taken 4.5 s, so with 1,000
-  streams a peer may have only one. On the rows that begin at process start, each sample is a new process, with bytecode
-  cached.
+- A sample repeats the work for at least 0.1 s. The first is a warm-up, after which garbage is collected once; then the
+  clients take turns, in an order that reverses each round, and the median is shown. A slow cell stops once its samples
+  have taken 4.5 s, so with 1,000 streams a peer may have only one. On the rows that begin at process start, each sample
+  is a new process, with bytecode cached.
 - Agents, clients, tools and histories are made beforehand, in each SDK's own form. Images start as bytes for all.
-- Every client streams on the wire, as we always do so that a server notices a hang-up. One row shows what the others
-  save by not streaming. On rows with `stream`, `start` or many deltas the caller is handed each delta; on the rest only
-  the whole text is needed. Peers only stream on the rows for `start` and `sse`.
+- Every client streams on the wire, as we always do so that a server notices a hang-up. Three rows show what the others
+  save by not streaming. On rows with `stream`, `start` or many deltas the caller is handed each delta; on the rest,
+  and on those by `invoke`, only the whole text is needed. Peers only stream on the rows for `start`.
 - The synchronous openai client, which agno and LangChain use, closes its connection at the end of a stream, so over TLS
   they pay for a handshake on each call.
 - The asyncio SDKs (openai-agents, pydantic-ai) keep one event loop, get coroutines as tools, and use tasks where the
   others use threads. Tracing and telemetry are off, and our cap on tool results is lifted. The rest is the default.
+
+Wire formats
+- Each SDK uses its own model class. openai-agents has one only for Responses.
+- No Bedrock client signs its requests, and the hand-written one skips the frames' checksums.
+
+Stored conversations
+- A turn opens the conversation, sends all of it with one prompt, and saves. Outside the measured time, the saved turn
+  is checked and removed. Waiting for the disk is not CPU time, so it does not show.
+- Beside MemoryStore: agno's InMemoryDb, openai-agents' SQLiteSession in memory, pydantic-ai's
+  InMemoryConversationStore, LangGraph's InMemorySaver, and by hand a list of dicts.
+- Beside SQLiteStore: agno's SqliteDb, SQLiteSession, LangGraph's SqliteSaver, and by hand sqlite3 and json.
+- Beside SQLAlchemyStore and DjangoStore, both on SQLite: the same, but SQLAlchemySession for openai-agents. No peer has
+  a Django store. Of the others only agno's goes through SQLAlchemy.
+- We commit the prompt and the answer separately. LangGraph saves once (`durability="exit"`), as the hand-written client
+  does. openai-agents keeps its session object, and agno its cache of parsed runs.
+
+Server-sent events
+- The body is collected as bytes, with no web server, and is read outside the measured time. agno uses the formatter of
+  AgentOS, whose import counts in its memory. pydantic-ai uses its Vercel AI adapter on every such row.
+
+Sub-agents
+- We and openai-agents use `as_tool`. The others have a tool that runs the child; for agno that costs less than a Team.
 """
 
 import argparse
@@ -25,7 +48,7 @@ import sys
 from pathlib import Path
 
 from tests.benchmarks import chart, report
-from tests.benchmarks.clients import CLIENTS, OURS
+from tests.benchmarks.clients import BY_HAND, CLIENTS, OURS, builder
 from tests.benchmarks.measure import measure, serving
 from tests.benchmarks.processes import Child, allow_many_sockets
 from tests.benchmarks.rows import CORE, GROWTH, ROWS
@@ -50,13 +73,18 @@ def parse_arguments():
     return options
 
 
+def able(clients, work):
+    """Those that have the feature that `work` needs."""
+    return [client for client in clients if builder(client, work)]
+
+
 def compare(rows, clients, repeats):
     """Print each row as soon as it is known. Rows with the same work share their samples."""
     print(report.cost_heading(clients))
     measured, results = {}, []
     for row in rows:
         if row.work not in measured:
-            measured[row.work] = measure([(client, row.work) for client in clients], repeats)
+            measured[row.work] = measure([(client, row.work) for client in able(clients, row.work)], repeats)
         values = {client: row.value(sample) for (client, _), sample in measured[row.work].items()}
         print(report.cost_line(row, values, clients), flush=True)
         results.append((row, values))
@@ -64,14 +92,16 @@ def compare(rows, clients, repeats):
 
 
 def check_growth(repeats):
-    """Print what ten times each input costs us, and return whether every answer was right."""
+    """Print what ten times each input costs us and hand-written requests, and return whether every answer was right."""
     print(f"\n{report.growth_heading()}")
     right = True
-    for field, work in GROWTH.items():
+    for name, (field, work) in GROWTH.items():
         size = getattr(work, field)
-        cells = [(OURS, work._replace(**{field: size // 10})), (OURS, work)]
+        works = work._replace(**{field: size // 10}), work
+        cells = [(client, each) for client in (OURS, BY_HAND) for each in works]
         samples = measure(cells, repeats)
-        print(report.growth_line(field, size, *map(samples.get, cells)), flush=True)
+        found = [samples.get(cell) for cell in cells]
+        print(report.growth_line(name, size, found[:2], found[2:]), flush=True)
         right &= len(samples) == len(cells)
     return right
 
@@ -93,7 +123,7 @@ def main():
     results = compare(rows, clients, options.repeats) if rows else []
     if options.svg and results:
         options.svg.write_text(chart.draw(results), encoding="utf-8")
-    right = all(len(values) == len(clients) for _, values in results)
+    right = all(len(values) == len(able(clients, row.work)) for row, values in results)
     if "growth" in options.rows:
         right &= check_growth(options.repeats)
     return 0 if right else "Some cells failed."

@@ -1,4 +1,7 @@
-"""The table as an SVG chart: a panel of bars for each row, each on its own linear scale from zero."""
+"""The table as an SVG chart: a panel of bars for each row, each on its own linear scale from zero.
+
+A client that lacks a row's feature, or failed, has no bar there.
+"""
 
 from html import escape
 
@@ -13,9 +16,13 @@ _OURS, _SDK, _NO_SDK = "#0969da", "#818b98", "#d1d9e0"
 
 def draw(results):
     """`results` is a list of (row, values)."""
-    panel_height = 40 + _PITCH * max(len(values) for _, values in results)
+    panels, height = [], _TOP
+    for start in range(0, len(results), _COLUMNS):
+        abreast = results[start : start + _COLUMNS]
+        for across, (row, values) in enumerate(abreast):
+            panels += _panel(_MARGIN + across * _PANEL, height, row, values)
+        height += 40 + _PITCH * max(len(values) for _, values in abreast)
     width = 2 * _MARGIN + _PANEL * min(_COLUMNS, len(results))
-    height = _TOP + panel_height * -(-len(results) // _COLUMNS)
     shapes = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
         'role="img" font-family="Helvetica, Arial, sans-serif" font-size="12">',
@@ -26,10 +33,7 @@ def draw(results):
     for index, (name, colour) in enumerate(((OURS, _OURS), ("agent SDKs", _SDK), ("no agent SDK", _NO_SDK))):
         x = _MARGIN + 110 * index
         shapes += [_bar(x, 44, 12, colour), _text(x + 18, 54, name, colour=_FAINT)]
-    for index, (row, values) in enumerate(results):
-        down, across = divmod(index, _COLUMNS)
-        shapes += _panel(_MARGIN + across * _PANEL, _TOP + down * panel_height, row, values)
-    return "\n".join([*shapes, "</svg>\n"])
+    return "\n".join([*shapes, *panels, "</svg>\n"])
 
 
 def _panel(x, y, row, values):

@@ -1,8 +1,10 @@
 """Takes samples of several cells in turn, so that a noisy moment falls on all alike."""
 
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import monotonic
 
 from tests.benchmarks.processes import Child, ChildError, certificates
@@ -20,9 +22,7 @@ def measure(cells, repeats):
     """The median CPU seconds and peak bytes of each (client, work). A cell that fails is reported, and left out."""
     with ExitStack() as stack:
         urls = {work: stack.enter_context(serving(work)) for work in {work for _, work in cells}}
-        samplers = {cell: _samples(*cell, urls[cell[1]]) for cell in cells}
-        for sampler in samplers.values():
-            stack.callback(sampler.close)
+        samplers = {cell: _sampler(stack, *cell, urls[cell[1]]) for cell in cells}
         taken = {cell: [] for cell in cells}
         for turn in range(1 + repeats):
             for cell in cells[:: -1 if turn % 2 else 1]:
@@ -38,17 +38,23 @@ def measure(cells, repeats):
     }
 
 
-def _samples(client, work, url):
-    """The first is a warm-up. A slow cell stops early."""
+def _sampler(stack, client, work, url):
+    """An iterator of samples, of which the first is a warm-up. Workers that stay all get ready at the same time."""
+    folder = stack.enter_context(TemporaryDirectory())
+    start = partial(Child, "worker", client, url, work.dump(), tls=work.tls, scratch=folder)
+    return stack.enter_context(closing(_cold(start) if work.cold else _warm(stack.enter_context(start()))))
 
-    def start():
-        return Child("worker", client, url, work.dump(), tls=work.tls)
 
-    while work.cold:
+def _cold(start):
+    while True:
         with start() as worker:
             sample = worker.ask()
         yield sample
-    with start() as worker:
+
+
+def _warm(worker):
+    """A slow cell stops early."""
+    with worker:
         yield worker.ask()
         spent = 0
         while spent < _ENOUGH_SECONDS:

@@ -13,7 +13,11 @@ from pathlib import Path
 _ROOT = Path(__file__).parents[2]
 _NO_TELEMETRY = {
     "AGNO_TELEMETRY": "false",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "LANGSMITH_TRACING": "false",
+    "NO_GCE_CHECK": "true",
     "OPENAI_AGENTS_DISABLE_TRACING": "true",
     "OTEL_SDK_DISABLED": "true",
     "PYDANTIC_AI_NO_BANNER": "1",
@@ -25,10 +29,15 @@ class ChildError(Exception):
 
 
 class Child:
-    """Runs a module of this package. It inherits no key, no proxy and no ban on caching bytecode."""
+    """Runs a module of this package. It inherits no key, no proxy and no ban on caching bytecode.
 
-    def __init__(self, module, *arguments, tls=False):
+    A child is killed, so it cannot clean up; its temporary files go in the folder `scratch`.
+    """
+
+    def __init__(self, module, *arguments, tls=False, scratch=None):
         variables = {"SSL_CERT_FILE": certificates()[0]} if tls else {}
+        if scratch:
+            variables["TMPDIR"] = scratch
         self._process = subprocess.Popen(
             [sys.executable, "-m", f"{__package__}.{module}", *arguments],
             stdin=subprocess.PIPE,

@@ -1,4 +1,4 @@
-"""A profile of one of our cells, over all threads, in CPU time."""
+"""A profile of one of our cells, over all threads, in CPU time. It includes what a row reads back outside its time."""
 
 import cProfile
 import pstats
@@ -31,7 +31,7 @@ def main(url, work, path):
         once()
         for profile in profiles:
             profile.clear()
-    count = repeat(once, 0 if work.cold else 2)
+    count, _ = repeat(once, 0 if work.cold else 2)
     sys.setprofile(None)
     stats = pstats.Stats(*(profile for profile in profiles if profile.getstats()), stream=sys.stderr)
     stats.dump_stats(path)

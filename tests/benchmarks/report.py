@@ -4,7 +4,7 @@ import os
 import platform
 from importlib.metadata import version
 
-from tests.benchmarks.clients import AGENT_SDKS, BARE, BY_HAND, OURS
+from tests.benchmarks.clients import AGENT_SDKS, BARE, BY_HAND, OURS, builder
 
 _PACKAGES = {OURS: "agent-sync-sdk", "pydantic-ai": "pydantic-ai-slim"}
 
@@ -42,13 +42,19 @@ def cost_line(row, values, clients):
         values[above] / values[below] if above in values and below in values else None
         for above, below in ((best_sdk(values), OURS), (OURS, BARE), (OURS, BY_HAND))
     )
-    figures = (number(values[client]) if client in values else "failed" for client in clients)
+    figures = (_figure(row, values, client) for client in clients)
     ratios = (f"{ratio:.2f}x" if ratio else "" for ratio in (lead, bare, by_hand))
     return line(f"{row.title} ({row.unit})", *figures, *ratios, _verdict(row, lead, bare, by_hand))
 
 
+def _figure(row, values, client):
+    if client in values:
+        return number(values[client])
+    return "failed" if builder(client, row.work) else "-"
+
+
 def _verdict(row, lead, bare, by_hand):
-    if not (lead and bare and by_hand):
+    if not (lead and by_hand) or (row.target and not bare):
         return ""
     if row.target:
         return f"{row.target}x: {'met' if lead >= row.target and bare < 1 else 'missed'}"
@@ -56,13 +62,17 @@ def _verdict(row, lead, bare, by_hand):
 
 
 def growth_heading():
-    return heading("Input", "From", "To", "Our CPU from (ms)", "To (ms)", "Growth", "At most 10x")
+    ours, by_hand = ("Our CPU from (ms)", "To (ms)", "Growth"), ("requests from (ms)", "To (ms)", "Growth")
+    return heading("Input", "From", "To", *ours, *by_hand, "Ours at most 10x")
 
 
-def growth_line(field, size, small, large):
-    sizes = f"{size // 10:,}", f"{size:,}"
+def growth_line(name, size, ours, by_hand):
+    """`ours` and `by_hand` each hold the samples at a tenth of `size` and at `size`, with None for a failure."""
+    verdict = ("met" if ours[1]["cpu"] <= 10 * ours[0]["cpu"] else "missed") if all(ours) else ""
+    return line(name, f"{size // 10:,}", f"{size:,}", *_growth(*ours), *_growth(*by_hand), verdict)
+
+
+def _growth(small, large):
     if not (small and large):
-        return line(field, *sizes, "failed", "", "", "")
-    growth = large["cpu"] / small["cpu"]
-    costs = number(small["cpu"] * 1e3), number(large["cpu"] * 1e3)
-    return line(field, *sizes, *costs, f"{growth:.1f}x", "met" if growth <= 10 else "missed")
+        return "failed", "", ""
+    return number(small["cpu"] * 1e3), number(large["cpu"] * 1e3), f"{large['cpu'] / small['cpu']:.1f}x"

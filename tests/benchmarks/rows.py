@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tests.benchmarks.clients import our_stores
 from tests.benchmarks.work import Work
 
 _UNITS = {"ms": 1e-3, "µs": 1e-6, "MiB": 2**20}
@@ -23,24 +24,27 @@ class Row(NamedTuple):
 _INVOKE = Work(way="invoke")
 _COLD = _INVOKE._replace(cold=True)
 _CROWD = Work(streams=1000, deltas=10, gap=0.1)
+_PACED = Work(streams=64, deltas=100, gap=0.02)
 
 CORE = {
     "cold": Row("CPU from process start to first reply", _COLD, target=4),
     "memory": Row("Peak memory of that process", _COLD, "MiB", target=2),
     "call": Row("CPU per 30-token call", _INVOKE, target=2),
     "burst": Row("CPU per delta, 4,000 in a burst", Work(deltas=4000), "µs", 4000, 10),
-    "paced": Row("CPU per delta, 64 streams at 50 a second", Work(streams=64, deltas=100, gap=0.02), "µs", 6400, 2),
+    "paced": Row("CPU per delta, 64 streams at 50 a second", _PACED, "µs", 6400, 2),
     "turns": Row("CPU per turn, 20 turns with 10 tools", _INVOKE._replace(turns=20, tools=10), per=20, target=3),
     "history": Row("CPU per call with 1,000 messages", _INVOKE._replace(messages=1000), target=6),
 }
 
-ROWS = CORE | {
+_PLAIN = {
     "stream": Row("CPU per 30-token call, by `stream`", Work()),
     "start": Row("CPU per 30-token call, by `start`", Work(way="start")),
     "unstreamed": Row("CPU per 30-token call, when only we stream", _INVOKE._replace(streamed=False)),
     "burst-invoke": Row("CPU per delta in a burst, by `invoke`", _INVOKE._replace(deltas=4000), "µs", 4000),
     "burst-start": Row("CPU per delta in a burst, by `start`", Work(way="start", deltas=4000), "µs", 4000),
-    "sse": Row("CPU per delta in a burst, served by `sse`", Work(way="sse", deltas=4000), "µs", 4000),
+    "paced-invoke": Row(
+        "CPU per delta, 64 streams at 50 a second, by `invoke`", _PACED._replace(way="invoke"), "µs", 6400
+    ),
     "tls": Row("CPU per 30-token call over TLS", _INVOKE._replace(tls=True)),
     "tls-cold": Row("CPU from process start to first reply over TLS", _COLD._replace(tls=True)),
     "tools": Row("CPU per call with 200 tools", _INVOKE._replace(tools=200)),
@@ -55,12 +59,55 @@ ROWS = CORE | {
     "crowd-memory": Row("Peak memory, 1,000 streams at once", _CROWD, "MiB"),
 }
 
+_FORMATS = {
+    "responses": ("openai-responses", "OpenAI Responses"),
+    "anthropic": ("anthropic", "Anthropic"),
+    "gemini": ("gemini", "Gemini"),
+    "bedrock": ("bedrock", "Bedrock"),
+}
+
+
+def _format_rows():
+    for name, (api, title) in _FORMATS.items():
+        yield name, Row(f"CPU per 30-token call, {title}", _INVOKE._replace(api=api))
+        yield f"{name}-burst", Row(f"CPU per delta in a burst, {title}", Work(api=api, deltas=4000), "µs", 4000)
+
+
+def _store_rows():
+    for store, title in our_stores.NAMES.items():
+        for name, count in ((f"store-{store}", 20), (f"store-{store}-long", 2000)):
+            work = _INVOKE._replace(store=store, messages=count)
+            yield name, Row(f"CPU per turn, {count:,} messages in `{title}`", work)
+    work = _INVOKE._replace(store="sqlite", messages=20, streamed=False)
+    yield "store-unstreamed", Row("CPU per turn, 20 in `SQLiteStore`, when only we stream", work)
+
+
+_WEB = {
+    "sse-call": Row("CPU per 30-token response, served by `sse`", Work(sse="events")),
+    "sse": Row("CPU per delta in a burst, served by `sse`", Work(sse="events", deltas=4000), "µs", 4000),
+    "vercel-call": Row("CPU per 30-token response, in Vercel's format", Work(sse="vercel")),
+    "vercel": Row("CPU per delta in a burst, in Vercel's format", Work(sse="vercel", deltas=4000), "µs", 4000),
+    "sse-crowd": Row("CPU per stream, 1,000 at once served by `sse`", _CROWD._replace(sse="events"), per=1000),
+    "sse-crowd-memory": Row("Peak memory, 1,000 at once served by `sse`", _CROWD._replace(sse="events"), "MiB"),
+}
+
+_DELEGATION = _INVOKE._replace(delegates=True)
+_SUB_AGENTS = {
+    "delegation": Row("CPU per run with one delegation", _DELEGATION),
+    "delegation-unstreamed": Row(
+        "CPU per run with one delegation, when only we stream", _DELEGATION._replace(streamed=False)
+    ),
+}
+
+ROWS = CORE | _PLAIN | dict(_format_rows()) | dict(_store_rows()) | _WEB | _SUB_AGENTS
+
 GROWTH = {
-    "deltas": Work(deltas=40_000),
-    "messages": ROWS["long"].work,
-    "tools": ROWS["tools"].work,
-    "result_chars": ROWS["results"].work,
-    "image_bytes": ROWS["images"].work,
-    "streams": _CROWD,
+    "deltas": ("deltas", Work(deltas=40_000)),
+    "messages": ("messages", ROWS["long"].work),
+    "messages in `SQLiteStore`": ("messages", ROWS["store-sqlite-long"].work),
+    "tools": ("tools", ROWS["tools"].work),
+    "result_chars": ("result_chars", ROWS["results"].work),
+    "image_bytes": ("image_bytes", ROWS["images"].work),
+    "streams": ("streams", _CROWD),
 }
 """Each work is compared with one that has a tenth of the field named."""

@@ -7,6 +7,10 @@ MODEL = "bench-model"
 API_KEY = "bench-key"
 INSTRUCTIONS = "You are a travel assistant. Be brief."
 IMAGE_TYPE = "image/png"
+CHAT = "openai-chat"
+MAX_TOKENS = 8192
+CONVERSATION = "bench-conversation"
+CHILD, CHILD_ROLE, TASK = "researcher", "Looks things up.", "Find out what the weather will be."
 
 _LATIN = "the quick brown fox jumps over a lazy dog while rain falls on quiet northern harbours"
 _NON_LATIN = "今日は 天気が 晴れです Привет дорогой мир مرحبا بالعالم नमस्ते दुनिया 안녕하세요 你好 世界 Καλημέρα 🙂"
@@ -24,7 +28,7 @@ class Work(NamedTuple):
     way: str = "stream"
     """"stream" and "start" hand each delta to the caller; "invoke" needs only the whole answer."""
     streamed: bool = True
-    """False lets the others ask for the answer in one piece, with no tools. We still stream, as is our default."""
+    """False lets the others ask for the answer in one piece. We still stream, as is our default."""
     cold: bool = False
     tls: bool = False
     deltas: int = 30
@@ -38,6 +42,14 @@ class Work(NamedTuple):
     dicts: bool = False
     image_bytes: int = 0
     latin: bool = True
+    api: str = CHAT
+    """The wire format. The others carry only text."""
+    store: str = ""
+    """"memory", "sqlite", "sqlalchemy" or "django": where `messages` are read from, and the new turn is saved."""
+    sse: str = ""
+    """"events" or "vercel": the answer is wanted as a body of server-sent events, in the SDK's own form or Vercel's."""
+    delegates: bool = False
+    """The model gives `TASK` to a sub-agent, and answers once it has that agent's `finding`."""
 
     def dump(self):
         return json.dumps(self)
@@ -52,6 +64,9 @@ class Work(NamedTuple):
 
     def answer(self):
         return "".join(self.words(self.deltas))
+
+    def finding(self):
+        return "".join(self.words(self.deltas, 1))
 
     def prompt(self):
         return "".join(self.words(12)) + "?"

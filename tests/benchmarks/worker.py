@@ -3,6 +3,7 @@
 It imports next to nothing itself, since its start is measured.
 """
 
+import gc
 import json
 import sys
 import time
@@ -15,17 +16,30 @@ _CO_COROUTINE = 0x80
 
 
 def prepare(client, url, work):
-    """A function that does the work once, and checks every answer."""
-    ask = clients.load(client).build(url, work)
+    """A function that does the work once, and checks every answer. It returns the CPU seconds not to be counted."""
+    built = clients.builder(client, work)(url, work)
+    ask, read_back = built if isinstance(built, tuple) else (built, None)
     ask_all = (_on_tasks if ask.__code__.co_flags & _CO_COROUTINE else _on_threads)(ask, work.streams)
     expected = work.answer()
+    # A peer may read back on other threads. We do not, so whatever our workers do meanwhile is still counted.
+    clock = time.thread_time if client == clients.OURS else time.process_time
 
-    def once():
-        for answer in ask_all():
+    def check(answers):
+        for answer in answers:
             if answer != expected:
                 raise AssertionError(f"{client} gave a wrong answer: {answer[:200]!r}")
 
-    return once
+    def once():
+        check(ask_all())
+        return 0
+
+    def once_and_read_back():
+        outputs = list(ask_all())
+        began = clock()
+        check(map(read_back, outputs))
+        return clock() - began
+
+    return once_and_read_back if read_back else once
 
 
 def _on_threads(ask, count):
@@ -40,20 +54,19 @@ def _on_threads(ask, count):
 def _on_tasks(ask, count):
     import asyncio
 
-    loop = asyncio.new_event_loop()
-    asyncio.set_event_loop(loop)
+    loop = clients.event_loop()
     if count == 1:
         return lambda: [loop.run_until_complete(ask())]
     return lambda: loop.run_until_complete(asyncio.gather(*(ask() for _ in range(count))))
 
 
 def repeat(once, seconds):
-    """Do the work until `seconds` have passed, and return how often."""
-    count, until = 0, time.monotonic() + seconds
+    """Do the work until `seconds` have passed. Returns how often, and the CPU seconds not to be counted."""
+    count, uncounted, until = 0, 0, time.monotonic() + seconds
     while not count or time.monotonic() < until:
-        once()
+        uncounted += once()
         count += 1
-    return count
+    return count, uncounted
 
 
 def _peak_bytes():
@@ -64,11 +77,13 @@ def _peak_bytes():
 
 def main(client, url, work):
     once = prepare(client, url, work)
-    for _ in sys.stdin:
+    for number, _ in enumerate(sys.stdin):
         began = 0 if work.cold else time.process_time()
-        count = repeat(once, 0 if work.cold else SAMPLE_SECONDS)
-        cpu = (time.process_time() - began) / count
+        count, uncounted = repeat(once, 0 if work.cold else SAMPLE_SECONDS)
+        cpu = (time.process_time() - began - uncounted) / count
         print(json.dumps({"cpu": cpu, "memory": _peak_bytes()}), flush=True)
+        if number == 0 and not work.cold:
+            gc.collect()  # or the full collection that imports and set-up have made due would fall in a sample
 
 
 if __name__ == "__main__":

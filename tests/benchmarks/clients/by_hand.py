@@ -25,18 +25,29 @@ def user_message(text, images):
 
 
 def tool_loop(work, complete):
-    """`complete(body)` returns the text, and each call's id, name and arguments by its index."""
-    functions = {function.__name__: function for function in work.functions()}
+    """The `ask` of a plain run."""
+    tools = [(function, "Look up the forecast for a city.", _PARAMETERS) for function in work.functions()]
+    run, prompt, images, history = make_agent(work, complete, tools), work.prompt(), work.images(), work.history()
+    return lambda: run(user_message(prompt, images), history)
+
+
+def make_agent(work, complete, tools=()):
+    """A function from a message and a history to the answer. Each tool is a function, its description and its schema.
+
+    `complete(body)` returns the text, and each call's id, name and arguments by its index.
+    """
+    functions = {function.__name__: function for function, _, _ in tools}
     options = {"model": MODEL}
     if work.streamed:
         options |= {"stream": True, "stream_options": {"include_usage": True}}
-    if functions:
-        spec = {"description": "Look up the forecast for a city.", "parameters": _PARAMETERS}
-        options["tools"] = [{"type": "function", "function": {"name": name, **spec}} for name in functions]
-    prompt, images, history = work.prompt(), work.images(), work.history()
+    if tools:
+        options["tools"] = [
+            {"type": "function", "function": {"name": function.__name__, "description": text, "parameters": schema}}
+            for function, text, schema in tools
+        ]
 
-    def ask():
-        messages = [{"role": "system", "content": INSTRUCTIONS}, *history, user_message(prompt, images)]
+    def run(message, history=()):
+        messages = [{"role": "system", "content": INSTRUCTIONS}, *history, message]
         while True:
             text, calls = complete({"messages": messages, **options})
             if not calls:
@@ -48,4 +59,4 @@ def tool_loop(work, complete):
                 result = functions[name](**json.loads(arguments))
                 messages.append({"role": "tool", "tool_call_id": call_id, "content": result})
 
-    return ask
+    return run

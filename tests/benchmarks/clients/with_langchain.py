@@ -1,3 +1,9 @@
+# ruff: noqa: E402
+import sys
+
+# LangChain imports numpy if it can, at a cost in time and memory. It is here only because langchain-aws needs it.
+sys.modules.setdefault("numpy", None)
+
 from langchain.agents import create_agent
 from langchain_core.messages import convert_to_messages
 from langchain_openai import ChatOpenAI
@@ -6,13 +12,13 @@ from tests.benchmarks.clients.by_hand import user_message
 from tests.benchmarks.work import API_KEY, INSTRUCTIONS, MODEL
 
 
-def make_agent(url, tools=(), streaming=True, **options):
-    model = ChatOpenAI(model=MODEL, base_url=url, api_key=API_KEY, streaming=streaming, stream_usage=True)
+def make_agent(url, tools=(), streaming=True, model=None, **options):
+    model = model or ChatOpenAI(model=MODEL, base_url=url, api_key=API_KEY, streaming=streaming, stream_usage=True)
     return create_agent(model, tools, system_prompt=INSTRUCTIONS, **options)
 
 
-def build(url, work):
-    agent = make_agent(url, work.functions(), work.streamed)
+def build(url, work, model=None):
+    agent = make_agent(url, work.functions(), work.streamed, model)
     text, images, history = work.prompt(), work.images(), work.history()
     if not work.dicts:
         history = convert_to_messages(history)
@@ -20,9 +26,9 @@ def build(url, work):
     def ask():
         state = {"messages": [*history, user_message(text, images)]}
         if work.way == "invoke":
-            return agent.invoke(state)["messages"][-1].content
-        return "".join(
-            chunk.content for chunk, _ in agent.stream(state, stream_mode="messages") if chunk.type != "tool"
-        )
+            return agent.invoke(state)["messages"][-1].text
+        chunks = (chunk for chunk, _ in agent.stream(state, stream_mode="messages") if chunk.type != "tool")
+        # A model of the other formats gives a list of blocks, which `text` joins.
+        return "".join(chunk.text if model else chunk.content for chunk in chunks)
 
     return ask

@@ -4,7 +4,7 @@ from tests.benchmarks.clients.by_hand import tool_loop
 from tests.benchmarks.work import API_KEY
 
 
-def build(url, work):
+def completer(url, work):
     client = OpenAI(base_url=url, api_key=API_KEY)
 
     def complete(body):
@@ -18,6 +18,12 @@ def build(url, work):
         return "".join(texts), calls
 
     def complete_whole(body):
-        return client.chat.completions.create(**body).choices[0].message.content, {}
+        message = client.chat.completions.create(**body).choices[0].message
+        calls = enumerate(message.tool_calls or ())
+        return message.content, {i: [call.id, call.function.name, call.function.arguments] for i, call in calls}
 
-    return tool_loop(work, complete if work.streamed else complete_whole)
+    return complete if work.streamed else complete_whole
+
+
+def build(url, work):
+    return tool_loop(work, completer(url, work))

@@ -7,10 +7,10 @@ from tests.benchmarks.work import API_KEY, INSTRUCTIONS, MODEL
 set_tracing_disabled(True)
 
 
-def make_agent(url, tools=()):
+def make_agent(url, tools=(), model=None):
     return Agent(
         name="agent",
-        model=OpenAIChatCompletionsModel(MODEL, AsyncOpenAI(base_url=url, api_key=API_KEY)),
+        model=model or OpenAIChatCompletionsModel(MODEL, AsyncOpenAI(base_url=url, api_key=API_KEY)),
         model_settings=ModelSettings(include_usage=True),
         instructions=INSTRUCTIONS,
         tools=[function_tool(tool) for tool in tools],
@@ -23,16 +23,19 @@ async def texts(run):
             yield event.data.delta
 
 
-def build(url, work):
-    agent = make_agent(url, work.functions(awaitable=True))
+async def answer(agent, work, prompt, **options):
+    if not work.streamed:
+        return (await Runner.run(agent, prompt, **options)).final_output
+    return "".join([delta async for delta in texts(Runner.run_streamed(agent, prompt, **options))])
+
+
+def build(url, work, model=None):
+    agent = make_agent(url, work.functions(awaitable=True), model)
     text, images, history = work.prompt(), work.images(), work.history()
 
     async def ask():
         parts = [{"type": "input_image", "image_url": data_url(image)} for image in images]
         prompt = {"role": "user", "content": [{"type": "input_text", "text": text}, *parts] if parts else text}
-        if not work.streamed:
-            return (await Runner.run(agent, [*history, prompt])).final_output
-        run = Runner.run_streamed(agent, [*history, prompt], max_turns=work.turns)
-        return "".join([delta async for delta in texts(run)])
+        return await answer(agent, work, [*history, prompt], max_turns=work.turns)
 
     return ask

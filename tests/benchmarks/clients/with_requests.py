@@ -7,12 +7,17 @@ from tests.benchmarks.clients.by_hand import tool_loop
 from tests.benchmarks.work import API_KEY
 
 
-def build(url, work):
+def make_session(url, work):
     session = requests.Session()
     session.trust_env = False
     session.verify = os.environ.get("SSL_CERT_FILE", True)
     session.headers["Authorization"] = f"Bearer {API_KEY}"
     session.mount(url, requests.adapters.HTTPAdapter(pool_maxsize=work.streams))
+    return session
+
+
+def completer(url, work):
+    session = make_session(url, work)
 
     def complete(body):
         texts, calls = [], {}
@@ -30,6 +35,12 @@ def build(url, work):
         return "".join(texts), calls
 
     def complete_whole(body):
-        return session.post(f"{url}/chat/completions", json=body).json()["choices"][0]["message"]["content"], {}
+        message = session.post(f"{url}/chat/completions", json=body).json()["choices"][0]["message"]
+        calls = enumerate(message.get("tool_calls", ()))
+        return message["content"], {i: [c["id"], c["function"]["name"], c["function"]["arguments"]] for i, c in calls}
 
-    return tool_loop(work, complete if work.streamed else complete_whole)
+    return complete if work.streamed else complete_whole
+
+
+def build(url, work):
+    return tool_loop(work, completer(url, work))

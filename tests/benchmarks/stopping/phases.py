@@ -8,7 +8,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from time import monotonic, sleep
 
-from tests.benchmarks.server import content_length, refusal, response_frames
+from tests.benchmarks.frames import refusal, response_frames
+from tests.benchmarks.server import content_length
 
 RETRY_AFTER = 1
 
