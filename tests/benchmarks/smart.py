@@ -1,11 +1,10 @@
-"""A cancel of a tree of sub-agents, a long run with compaction, and the CPU cost of a delegation beside peers.
+"""A cancel of a tree of sub-agents, and a long run with compaction.
 
     python -m tests.benchmarks.smart
 
-The model server is a process of its own, so CPU times are the client's alone. Peers that are missing are left out.
+The model server is a process of its own, so CPU times are the client's alone.
 """
 
-import asyncio
 import itertools
 import json
 import os
@@ -16,13 +15,12 @@ from statistics import median
 
 from agent_sync import Agent, CancellationToken, Limits, create_provider, create_smart_agent
 from agent_sync.cancellation.workers import IDLE_SECONDS
-from agent_sync.testing import ScriptedServer, call, say
+from agent_sync.testing import ScriptedServer, say
 from tests.benchmarks.processes import Child
 from tests.benchmarks.work import API_KEY, MODEL
 
 FAN_OUT, LEVELS, CANCELS = 4, 3, 20
 TURNS, WINDOW, COMPACT_AT = 1000, 100, 8000
-DELEGATIONS, ROUNDS = 40, 5
 
 
 def serve():
@@ -41,8 +39,6 @@ def serve():
             return say("summary " * 200, input_tokens=tokens)
         if prompts[-1].endswith("long") and next(turns) < TURNS:
             return say(calls=[("read_page", {})], input_tokens=tokens)
-        if tools and prompts[-1] == "delegate" and messages[-1]["role"] == "user":
-            return call("child", **dict.fromkeys(tools[0]["function"]["parameters"]["properties"], "Look it up."))
         return "Done."
 
     with ScriptedServer(reply) as server:
@@ -109,61 +105,12 @@ def long_run(server, url):
     yield "The largest request of all", f"{max(sizes):,} bytes"
 
 
-def with_agent_sync(url, run):
-    model = model_at(url)
-    agent = Agent(model, tools=[Agent(model).as_tool(name="child")])
-    return lambda: agent.invoke("delegate").content
-
-
-def with_openai_agents(url, run):
-    from agents import Runner
-
-    from tests.benchmarks.clients.with_openai_agents import make_agent
-
-    agent = make_agent(url)
-    agent.tools = [agent.clone(tools=[]).as_tool("child", "Looks things up.")]
-    return lambda: run(Runner.run(agent, "delegate")).final_output
-
-
-def with_pydantic_ai(url, run):
-    from tests.benchmarks.clients.with_pydantic_ai import make_agent
-
-    helper = make_agent(url)
-
-    async def child(task: str) -> str:
-        return (await helper.run(task)).output
-
-    agent = make_agent(url, [child])
-    return lambda: run(agent.run("delegate")).output
-
-
-def delegation(server, url):
-    """The peers do not stream here, which is their cheaper way; agent_sync always streams."""
-    os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="true", OTEL_SDK_DISABLED="true", PYDANTIC_AI_NO_BANNER="1")
-    loop, clients, samples = asyncio.new_event_loop(), {}, {}
-    for build in (with_agent_sync, with_openai_agents, with_pydantic_ai):
-        try:
-            clients[build.__name__.removeprefix("with_")] = build(url, loop.run_until_complete)
-        except ImportError as error:
-            print(f"Left out: {error}", file=sys.stderr)
-    for _, (name, ask) in itertools.product(range(ROUNDS), clients.items()):
-        assert ask() == "Done."
-        server.ask("sizes")
-        began = time.process_time()
-        for _ in range(DELEGATIONS):
-            ask()
-        samples.setdefault(name, []).append((time.process_time() - began) / DELEGATIONS)
-        assert len(server.ask("sizes")) == 2 * DELEGATIONS  # the parent's calls; a child's have no tools
-    for name, seconds in samples.items():
-        yield f"A run with one delegation (3 model calls): {name}", f"{median(seconds) * 1e3:.2f} ms CPU"
-
-
 def main():
     os.environ.update(NO_PROXY="127.0.0.1", no_proxy="127.0.0.1")
     with Child("smart", "serve") as server:
         url = server.ask()
         print("| Measure | Result |\n|---|---|")
-        for benchmark in (cancel_tree, long_run, delegation):
+        for benchmark in (cancel_tree, long_run):
             for measure, result in benchmark(server, url):
                 print(f"| {measure} | {result} |", flush=True)
 

@@ -1,7 +1,7 @@
-"""What saving, opening and tracing cost: `python -m tests.benchmarks.stores`.
+"""How long a save takes, and what tracing costs: `python -m tests.benchmarks.stores`.
 
 Each figure is a median of samples taken in turn. A row whose package is missing is left out.
-The collector stays on, but leaves out the benchmark's own heap, whose size would otherwise decide the cost of opening.
+The collector stays on, but leaves out the benchmark's own heap. The CPU of a whole stored turn is in the main table.
 """
 
 import asyncio
@@ -13,10 +13,11 @@ from importlib.util import find_spec
 from statistics import median
 from time import perf_counter, process_time
 
-from agent_sync import Agent, Conversation, MemoryStore, SQLiteStore, Tracing, create_provider
+from agent_sync import Agent, Conversation, Tracing, create_provider
 from agent_sync.conversation.state import State
 from agent_sync.plugins.trace_sinks import JsonLinesSink
 from agent_sync.testing import ScriptedModel, ScriptedServer, call
+from tests.benchmarks.clients.our_stores import NAMES, make_store
 
 TEXT = "A sentence of an ordinary length, as a chat has many. " * 4
 HAS_PEER = find_spec("agents") is not None
@@ -72,22 +73,11 @@ def our_save(store, length):
     return sample
 
 
-def our_open(store, length):
-    agent = Agent(ScriptedModel())
-    id = Conversation(agent, messages=history(length), store=store).id
-    return timed(lambda: Conversation(agent, store=store, id=id), process_time, times=10_000 // length)
-
-
-def peer_session(path, length, loop):
+def peer_save(path, length, loop):
     from agents import SQLiteSession
 
     session = SQLiteSession(os.urandom(8).hex(), path)
     loop.run_until_complete(session.add_items(history(length)))
-    return session
-
-
-def peer_save(path, length, loop):
-    session = peer_session(path, length, loop)
 
     async def save():  # as its runner does: the prompt, then the answer
         began = perf_counter()
@@ -101,48 +91,19 @@ def peer_save(path, length, loop):
     return lambda: loop.run_until_complete(save())
 
 
-def peer_open(path, length, loop):
-    session = peer_session(path, length, loop)
-    return timed(lambda: loop.run_until_complete(session.get_items()), process_time, times=10_000 // length)
-
-
-def our_stores(folder):
-    yield "MemoryStore", MemoryStore()
-    yield "SQLiteStore", SQLiteStore(f"{folder}/ours.db")
-    if find_spec("sqlalchemy"):
-        from sqlalchemy import create_engine
-
-        from agent_sync.integrations.sqlalchemy import SQLAlchemyStore
-
-        yield "SQLAlchemyStore, on SQLite", SQLAlchemyStore(create_engine(f"sqlite:///{folder}/sqlalchemy.db"))
-    if find_spec("django"):
-        import django
-        from django.conf import settings
-        from django.core.management import call_command
-
-        from agent_sync.integrations.django import DjangoStore
-
-        database = {"ENGINE": "django.db.backends.sqlite3", "NAME": f"{folder}/django.db"}
-        settings.configure(INSTALLED_APPS=["agent_sync.integrations.django"], DATABASES={"default": database})
-        django.setup()
-        call_command("migrate", verbosity=0)
-        yield "DjangoStore, on SQLite", DjangoStore()
-
-
 def print_stores(folder, loop):
-    stores = dict(our_stores(folder))
-    saves = {name: [our_save(store, n) for n in (10, 10_000)] for name, store in stores.items()}
-    opens = {name: [our_open(store, n) for n in (1000, 10_000)] for name, store in stores.items()}
+    saves = {}
+    for kind, name in NAMES.items():
+        if kind in ("memory", "sqlite") or find_spec(kind):
+            store = make_store(kind, f"{folder}/{kind}.db")
+            saves[name] = [our_save(store, n) for n in (10, 10_000)]
     if HAS_PEER:
-        name, path = "openai-agents SQLiteSession (plain dicts)", f"{folder}/peer.db"
-        saves[name] = [peer_save(path, n, loop) for n in (10, 10_000)]
-        opens[name] = [peer_open(path, n, loop) for n in (1000, 10_000)]
+        saves["openai-agents SQLiteSession"] = [peer_save(f"{folder}/peer.db", n, loop) for n in (10, 10_000)]
     gc.freeze()
-    print("| Store | Save a turn at 10 messages | at 10,000 | Ratio | CPU to open 1,000 | 10,000 | Ratio |")
-    print("|---|--:|--:|--:|--:|--:|--:|")
-    for name in saves:
-        pairs = medians(saves[name], 150), medians(opens[name], 11)
-        print(f"| {name} |", *(f"{small:.3f} ms | {large:.3f} ms | {large / small:.2f}x |" for small, large in pairs))
+    print("| Store | Save a turn at 10 messages | at 10,000 | Ratio |\n|---|--:|--:|--:|")
+    for name, samplers in saves.items():
+        small, large = medians(samplers, 150)
+        print(f"| {name} | {small:.3f} ms | {large:.3f} ms | {large / small:.2f}x |")
 
 
 def look(where: str) -> str:
