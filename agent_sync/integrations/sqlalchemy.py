@@ -56,7 +56,7 @@ class SQLAlchemyStore(Store):
             raise TypeError(f"SQLAlchemyStore needs an Engine, not {type(engine).__name__}; pass create_engine(url).")
         # Under autocommit a write would not be atomic, and at a stricter level a lost race would raise.
         level = "SERIALIZABLE" if engine.dialect.name == "sqlite" else "READ COMMITTED"
-        self._engine = engine.execution_options(isolation_level=level)
+        self._engine, self._writer = engine, engine.execution_options(isolation_level=level)
         if create_tables:
             self._create_tables()
 
@@ -70,7 +70,7 @@ class SQLAlchemyStore(Store):
 
     def write(self, id: str, old_head: str | None, new_head: str, keep: int, rows: Sequence[str]) -> bool:
         head = {"head": new_head, "written_at": time.time()}
-        with self._engine.begin() as db:
+        with self._writer.begin() as db:
             # Writing the head locks it, which orders all who change this conversation.
             if old_head is None:
                 try:
@@ -91,7 +91,7 @@ class SQLAlchemyStore(Store):
             return list(db.scalars(sa.select(conversations.c.id).order_by(conversations.c.written_at.desc())))
 
     def delete(self, id: str) -> None:
-        with self._engine.begin() as db:
+        with self._writer.begin() as db:
             if db.execute(conversations.delete().where(_ONE), {"key": id}).rowcount:
                 db.execute(_TRIM, {"key": id, "keep": 0})
 

@@ -36,15 +36,20 @@ class StoredTranscript:
 
     def read(self) -> tuple[list[Message], SavedPause | None]:
         """The stored messages and pause. Raises `StoredDataError` for what cannot be trusted."""
-        head = self._store.head(self._id)
-        while True:
-            rows = self._store.rows(self._id) if head is not None else []
-            before, head = head, self._store.head(self._id)
-            if head == before:  # otherwise a write came between the reads
+        while (head := self._store.head(self._id)) is not None:
+            # A write may come between the two reads. If the rows still fit the head, this copy is only stale.
+            try:
+                messages, pause = _decode(head, self._store.rows(self._id))
+            except StoredDataError:
+                if self._store.head(self._id) == head:
+                    raise
+                continue
+            if pause is None or self._store.head(self._id) == head:
                 break
-        content = ([], None) if head is None else _decode(head, rows)
+        else:
+            messages, pause = [], None
         self._head, self._unconfirmed = head, None
-        return content
+        return messages, pause
 
     def check(self) -> None:
         """Raise `ConversationConflictError` if this copy is stale."""

@@ -178,3 +178,34 @@ def test_unusual_data_is_opened_as_it_was_saved(data):
     agent, store, messages = Agent(ScriptedModel()), MemoryStore(), [CustomMessage(data=data)]
     Conversation(agent, messages=messages, store=store, id="one")
     assert Conversation(agent, store=store, id="one").messages == messages
+
+
+def opened_during(write, store, agent):
+    """A copy of the conversation "c", with `write` landing between the reads of its head and of its rows."""
+
+    def rows(id):
+        del store.rows
+        write()
+        return store.rows(id)
+
+    store.rows = rows
+    return Conversation(agent, store=store, id="c")
+
+
+def test_a_write_that_lands_while_a_conversation_opens_is_not_taken_for_damage():
+    store, agent = MemoryStore(), Agent(ScriptedModel("One", "Two", "Three"))
+    writer = Conversation(agent, store=store, id="c")
+    writer.prompt("1")
+    reader = opened_during(lambda: writer.prompt("2"), store, agent)
+    assert texts(reader.prompt("3").messages) == ["1", "One", "2", "Two", "3", "Three"]
+
+
+def test_an_answer_replaced_while_a_conversation_opens_is_never_overwritten():
+    store, agent = MemoryStore(), Agent(ScriptedModel(say("Cut", end="drop"), "Whole"))
+    writer = Conversation(agent, store=store, id="c")
+    with pytest.raises(RunError):
+        writer.prompt("1")
+    reader = opened_during(writer.retry, store, agent)
+    assert texts(reader.messages) == ["1", "Whole"]
+    with pytest.raises(ConversationConflictError):
+        reader.prompt("2")

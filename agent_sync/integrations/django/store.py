@@ -6,17 +6,26 @@ import hashlib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
-from django.db import DEFAULT_DB_ALIAS, DatabaseError, IntegrityError, transaction
+from django.db import DEFAULT_DB_ALIAS, DatabaseError, IntegrityError, connections, transaction
+from django.db.backends.utils import CursorWrapper
 from django.db.models import QuerySet
 from django.utils import timezone
 
 from agent_sync.integrations.django.apps import AgentSyncConfig
 from agent_sync.stores.store import Store
 from agent_sync.worker_connections import close_worker_connections
+
+# What each turn runs is SQL, since building these through the ORM would be half of the turn's cost.
+_HEAD = "SELECT [head] FROM [agent_sync_storedconversation] WHERE [key] = %s"
+_SWAP = "UPDATE [agent_sync_storedconversation] SET [head] = %s, [written_at] = %s WHERE [key] = %s AND [head] = %s"
+_ROWS = "SELECT [data] FROM [agent_sync_storedmessage] WHERE [conversation_id] = %s ORDER BY [position]"
+_TRIM = "DELETE FROM [agent_sync_storedmessage] WHERE [conversation_id] = %s AND [position] >= %s"
+_ADD = "INSERT INTO [agent_sync_storedmessage] ([conversation_id], [position], [data]) VALUES (%s, %s, %s)"
 
 
 class DjangoStore(Store):
@@ -26,59 +35,74 @@ class DjangoStore(Store):
         self.using = using
 
     def head(self, id: str) -> str | None:
-        with self._tables() as (conversations, _):
-            return conversations.filter(key=_key(id)).values_list("head", flat=True).first()
+        return next(iter(self._column(_HEAD, id)), None)
 
     def rows(self, id: str) -> list[str]:
-        with self._tables() as (_, messages):
-            return list(messages.filter(conversation=_key(id)).order_by("position").values_list("data", flat=True))
+        return self._column(_ROWS, id)
 
     def write(self, id: str, old_head: str | None, new_head: str, keep: int, rows: Sequence[str]) -> bool:
-        key, changes = _key(id), {"head": new_head, "written_at": timezone.now()}
-        with self._tables() as (conversations, messages), transaction.atomic(self.using):
+        key, now, using = _key(id), timezone.now(), self.using
+        with self._cursor() as cursor, transaction.atomic(using):
             if old_head is None:
                 try:
-                    with transaction.atomic(self.using):
-                        conversations.create(key=key, name=id, **changes)
+                    with transaction.atomic(using):
+                        self._conversations().create(key=key, name=id, head=new_head, written_at=now)
                 except IntegrityError:
                     return False
-            elif not conversations.filter(key=key, head=old_head).update(**changes):
-                return False
-            messages.filter(conversation=key, position__gte=keep).delete()
-            messages.bulk_create(
-                messages.model(conversation_id=key, position=position, data=data)
-                for position, data in enumerate(rows, keep)
-            )
+            else:
+                written_at = cursor.db.ops.adapt_datetimefield_value(now)
+                cursor.execute(_quoted(_SWAP, using), [new_head, written_at, key, old_head])
+                if not cursor.rowcount:
+                    return False
+            cursor.execute(_quoted(_TRIM, using), [key, keep])
+            if rows:
+                cursor.executemany(_quoted(_ADD, using), [(key, *row) for row in enumerate(rows, keep)])
             return True
 
     def ids(self) -> list[str]:
-        with self._tables() as (conversations, _):
-            return list(conversations.order_by("-written_at").values_list("name", flat=True))
+        with self._cursor():
+            return list(self._conversations().order_by("-written_at").values_list("name", flat=True))
 
     def delete(self, id: str) -> None:
-        with self._tables() as (conversations, _), transaction.atomic(self.using):
+        with self._cursor(), transaction.atomic(self.using):
+            conversation = self._conversations().filter(key=_key(id))
             # The update takes the row's lock, so no writer can add a message behind the cascade.
-            if conversations.filter(key=_key(id)).update(head=""):
-                conversations.filter(key=_key(id)).delete()
+            if conversation.update(head=""):
+                conversation.delete()
 
     def __repr__(self) -> str:
         return f"DjangoStore({self.using!r})"
 
+    def _column(self, sql: str, id: str) -> list[str]:
+        with self._cursor() as cursor:
+            cursor.execute(_quoted(sql, self.using), [_key(id)])
+            return [value for (value,) in cursor.fetchall()]
+
+    def _conversations(self) -> QuerySet[Any, Any]:
+        # Models cannot be imported while Django is still importing this package.
+        from agent_sync.integrations.django.models import StoredConversation
+
+        return StoredConversation.objects.using(self.using)
+
     @contextmanager
-    def _tables(self) -> Iterator[tuple[QuerySet[Any, Any], QuerySet[Any, Any]]]:
+    def _cursor(self) -> Iterator[CursorWrapper]:
         if not apps.is_installed(AgentSyncConfig.name):
             raise ImproperlyConfigured(f"DjangoStore needs {AgentSyncConfig.name!r} in INSTALLED_APPS; then migrate.")
-        # Models cannot be imported while Django is still importing this package.
-        from agent_sync.integrations.django.models import StoredConversation, StoredMessage
-
         try:
-            yield StoredConversation.objects.using(self.using), StoredMessage.objects.using(self.using)
+            with connections[self.using].cursor() as cursor:
+                yield cursor
         except DatabaseError as error:
             if re.search(r"no such table|(relation|Table) \S+ (does not|doesn't) exist", str(error)):
                 raise ImproperlyConfigured("DjangoStore's tables are missing; run manage.py migrate.") from error
             raise
         finally:
             close_worker_connections()
+
+
+@cache
+def _quoted(sql: str, using: str) -> str:
+    """With each [name] quoted as that database wants."""
+    return re.sub(r"\[(\w+)]", lambda name: connections[using].ops.quote_name(name[1]), sql)
 
 
 def _key(id: str) -> str:
