@@ -5,11 +5,15 @@ import json
 from tests.benchmarks.work import MODEL
 
 _EVENT_STREAM = b"text/event-stream; charset=utf-8"
-_HEAD = (
-    b"HTTP/1.1 200 OK\r\nDate: Thu, 01 Jan 2026 00:00:00 GMT\r\nContent-Type: %b\r\n"
-    b"Transfer-Encoding: chunked\r\nConnection: keep-alive\r\nCache-Control: no-cache\r\n"
-    b"X-Request-Id: req_5f2c1d0e9b8a47c6\r\n\r\n"
-) % _EVENT_STREAM
+# On every response, streamed or not, since parsing headers is a tenth of a short call.
+_HEADERS = (
+    "Date: Thu, 01 Jan 2026 00:00:00 GMT\r\nConnection: keep-alive\r\nCache-Control: no-cache\r\n"
+    "X-Request-Id: req_5f2c1d0e9b8a47c6\r\n"
+)
+_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: %b\r\nTransfer-Encoding: chunked\r\n%b\r\n" % (
+    _EVENT_STREAM,
+    _HEADERS.encode(),
+)
 
 
 def _chunk(data):
@@ -98,4 +102,4 @@ def refusal(status, message, headers=""):
 
 def _json_response(status, body, headers=""):
     head = f"HTTP/1.1 {status}\r\nContent-Type: application/json\r\nContent-Length: {len(body.encode())}\r\n{headers}"
-    return f"{head}\r\n{body}".encode()
+    return f"{head}{_HEADERS}\r\n{body}".encode()
