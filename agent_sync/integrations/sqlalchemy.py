@@ -43,6 +43,7 @@ _HEAD = sa.select(conversations.c.head).where(_ONE)
 _ROWS = sa.select(messages.c.data).where(_OWN).order_by(messages.c.position)
 _SWAP = conversations.update().where(_ONE, conversations.c.head == sa.bindparam("old_head"))
 _TRIM = messages.delete().where(_OWN, messages.c.position >= sa.bindparam("keep"))
+_ADD = messages.insert()
 
 
 class SQLAlchemyStore(Store):
@@ -62,11 +63,11 @@ class SQLAlchemyStore(Store):
 
     def head(self, id: str) -> str | None:
         with self._engine.connect() as db:
-            return db.scalars(_HEAD, {"key": id}).first()
+            return db.scalar(_HEAD, {"key": id})
 
     def rows(self, id: str) -> list[str]:
         with self._engine.connect() as db:
-            return list(db.scalars(_ROWS, {"key": id}))
+            return list(db.scalars(_ROWS, {"key": id}).all())
 
     def write(self, id: str, old_head: str | None, new_head: str, keep: int, rows: Sequence[str]) -> bool:
         head = {"head": new_head, "written_at": time.time()}
@@ -83,7 +84,7 @@ class SQLAlchemyStore(Store):
             db.execute(_TRIM, {"key": id, "keep": keep})
             if rows:
                 new = [{"conversation_id": id, "position": at, "data": row} for at, row in enumerate(rows, keep)]
-                db.execute(messages.insert(), new)
+                db.execute(_ADD, new)
         return True
 
     def ids(self) -> list[str]:

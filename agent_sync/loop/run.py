@@ -161,11 +161,12 @@ class Run(Emitter):
         """Enter a stage, or raise `AbortError` if the run must stop."""
         self.stage = stage
         # A slow flag is left to the poller, except where a tool would act on an old reading.
-        if not self.token.poll(slow_flags=stage == "tools", propagate=self.propagate) and budgets:
-            for run in self.payers:
-                if limit := run.budget.exhausted():
-                    run.stop("limited", limit=limit)
-        self.token.raise_if_cancelled()
+        if self.token.poll(slow_flags=stage == "tools", propagate=self.propagate):
+            self.token.raise_if_cancelled()
+        for run in self.payers if budgets else ():
+            if limit := run.budget.exhausted():
+                run.stop("limited", limit=limit)
+                self.token.raise_if_cancelled()
 
     def ask(self, hook: Callable[..., Any], expected: tuple[type, ...], *args: Any) -> Any:
         """Call a hook that must return None or one of the `expected` types."""

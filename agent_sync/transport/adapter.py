@@ -25,6 +25,7 @@ from agent_sync.transport.chunked import BatchingResponse
 from agent_sync.transport.line import Line
 
 MAX_IDLE_SECONDS = 60
+_SMALL_BODY_BYTES = 65536
 
 _sending: ContextVar[Line] = ContextVar("agent_sync_line")
 
@@ -93,8 +94,9 @@ class _Connection(HTTPConnection):
     response_class = BatchingResponse
     line: Line | None = None
     idle_since = 0.0
+    _unsent: list[bytes] | None = None
 
-    def request(self, *args: Any, **options: Any) -> None:
+    def request(self, method: str, url: str, body: Any = None, *args: Any, **options: Any) -> None:
         line = _sending.get()
         if self.sock is None:
             self.connect()  # now, so that the connect timeout does not also limit the upload
@@ -103,7 +105,20 @@ class _Connection(HTTPConnection):
         line.token.raise_if_cancelled()
         if line.on_send:
             line.on_send()
-        super().request(*args, **options)
+        # A small request goes in one write, where its headers and its body would each have their own.
+        unsent = self._unsent = [] if type(body) is bytes and len(body) <= _SMALL_BODY_BYTES else None
+        try:
+            super().request(method, url, body, *args, **options)
+        finally:
+            self._unsent = None
+        if unsent:
+            self.send(b"".join(unsent))
+
+    def send(self, data: Any) -> None:
+        if self._unsent is None:
+            super().send(data)
+        else:
+            self._unsent.append(data)
 
     def _attach(self, line: Line, sock: Any) -> None:
         self.line = line
