@@ -1,4 +1,4 @@
-"""The exceptions that agent_sync raises, or asks you to raise."""
+"""The exceptions that agent_sync raises, or asks you to raise, and how it tells an interrupt from a failure."""
 
 from __future__ import annotations
 
@@ -89,6 +89,24 @@ class ProviderTimeoutError(ProviderError):
 
 class BrokenStreamError(ProviderError):
     """The answer stopped before its format's end."""
+
+
+def mark_interrupt(error: BaseException) -> None:
+    """Note that `error` came from outside, so that no run above this one takes it for a tool's failure."""
+    vars(error).setdefault("agent_result", None)
+
+
+def is_interrupt(error: BaseException) -> bool:
+    """Whether `error` must reach the caller unchanged."""
+    return not isinstance(error, Exception) or "agent_result" in vars(error)
+
+
+def describe(error: BaseException) -> str:
+    """An exception as a message's `error_message`."""
+    try:
+        return str(error) or type(error).__name__
+    except Exception:
+        return type(error).__name__
 
 
 # The packages are named, since ours is not on PyPI and its user may have no checkout.

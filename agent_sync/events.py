@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from pydantic_core import to_jsonable_python
 
-from agent_sync.messages import Message, ToolCall, ToolResultMessage
+from agent_sync.messages import Frozen, Message, ToolCall, ToolResultMessage
 from agent_sync.result import RunResult, Stage
 
 
@@ -39,7 +39,7 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
-    if hasattr(value, "trusted"):  # our own models, whose text may be what pydantic's JSON mode refuses
+    if isinstance(value, Frozen):  # our own models, whose text may be what pydantic's JSON mode refuses
         return _plain(vars(value))
     return to_jsonable_python(value, fallback=str, bytes_mode="base64", inf_nan_mode="null")
 

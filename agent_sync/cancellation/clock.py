@@ -9,7 +9,8 @@ from math import inf
 from time import monotonic
 
 from agent_sync.cancellation.inbox import Inbox
-from agent_sync.cancellation.workers import IDLE_SECONDS, after_fork, log, spawn
+from agent_sync.cancellation.workers import IDLE_SECONDS, after_fork, spawn
+from agent_sync.log import log
 
 _THREAD_SHORTAGE_PAUSE = 0.05
 
@@ -22,7 +23,7 @@ class _Clock:
 
     def reset(self) -> None:
         self._timers: dict[object, tuple[float, contextvars.Context, Callable[[], object]]] = {}
-        self._keeper: dict[str, Inbox[bool]] = {}
+        self._keeper: dict[str, Inbox[bool]] = {}  # one key: `setdefault` lets only one thread start it
         self._wakes_at = inf
 
     def call_at(self, when: float, job: Callable[[], object]) -> Callable[[], object]:

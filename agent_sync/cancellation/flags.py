@@ -8,8 +8,8 @@ from time import monotonic
 from typing import Any
 
 from agent_sync.cancellation.clock import call_at
-from agent_sync.cancellation.inbox import is_interrupt
-from agent_sync.cancellation.workers import log
+from agent_sync.errors import is_interrupt
+from agent_sync.log import log
 
 POLL_SECONDS = 0.1
 

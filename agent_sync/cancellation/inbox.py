@@ -1,4 +1,4 @@
-"""How one thread waits for others, and how it tells an interrupt from a failure."""
+"""How one thread waits for others."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections import deque
 from math import inf
 from time import monotonic
 from typing import Generic, TypeVar, overload
+
+from agent_sync.errors import mark_interrupt
 
 T = TypeVar("T")
 
@@ -68,13 +70,3 @@ class Inbox(Generic[T]):
         except BaseException as error:
             mark_interrupt(error)
             raise
-
-
-def mark_interrupt(error: BaseException) -> None:
-    """Note that `error` came from outside, so that no run above this one takes it for a tool's failure."""
-    vars(error).setdefault("agent_result", None)
-
-
-def is_interrupt(error: BaseException) -> bool:
-    """Whether `error` must reach the caller unchanged."""
-    return not isinstance(error, Exception) or "agent_result" in vars(error)

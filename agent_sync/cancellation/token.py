@@ -13,9 +13,10 @@ from typing import NoReturn, Protocol, TypeVar
 from agent_sync.cancellation.clock import call_at
 from agent_sync.cancellation.flags import Flag, Poller
 from agent_sync.cancellation.inbox import Inbox
-from agent_sync.cancellation.workers import log, spawn
+from agent_sync.cancellation.workers import spawn
 from agent_sync.checks import check_seconds
 from agent_sync.errors import AbortError
+from agent_sync.log import log
 
 T = TypeVar("T")
 

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextvars
-import logging
 import os
 import threading
 from collections.abc import Callable
 from time import monotonic
 
 from agent_sync.cancellation.inbox import Inbox
+from agent_sync.log import log
 
 _Job = tuple[contextvars.Context, Callable[[], object]]
 
 IDLE_SECONDS = 2.0
 _NAME = "agent_sync worker"
 
-log = logging.getLogger("agent_sync")
 _idle: dict[Inbox[_Job], bool] = {}
 
 

@@ -217,7 +217,7 @@ class Conversation(Generic[OutputT]):
         return hold
 
     def _hold_for(self, run: Run) -> Hold:
-        run.state["conversation_id"] = self.id
+        run.conversation_id = self.id
         return Hold(run, self._state, self._remarks, self._subscribers)
 
     def _invoke(self, prepare: Callable[[], Hold]) -> RunResult[Any]:

@@ -63,7 +63,8 @@ class SQLAlchemyStore(Store):
 
     def head(self, id: str) -> str | None:
         with self._engine.connect() as db:
-            return db.scalar(_HEAD, {"key": id})
+            head: str | None = db.scalar(_HEAD, {"key": id})
+            return head
 
     def rows(self, id: str) -> list[str]:
         with self._engine.connect() as db:

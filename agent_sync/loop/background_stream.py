@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 
 from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.cancellation.workers import log, spawn
+from agent_sync.cancellation.workers import spawn
 from agent_sync.checks import check_seconds
 from agent_sync.events import AgentEnd, Event
+from agent_sync.log import log
 from agent_sync.loop.driver import drive, finish
 from agent_sync.loop.run import Run
 from agent_sync.loop.stream import EventStream
@@ -48,6 +49,7 @@ class BackgroundStream(EventStream[OutputT]):
         return self._result is not None
 
     def iter_events(self, heartbeat: float | None = None) -> Generator[Event | None, None, None]:
+        check_seconds("heartbeat", heartbeat)
         while (event := self._next(heartbeat)) is not False:
             yield event  # type: ignore[misc]
 

@@ -35,6 +35,7 @@ class Emitter(Stoppable):
     @property
     def shows_deltas(self) -> bool:
         """Whether somebody wants the model's output as it comes, and may have it."""
+        # A hook or a callback's adapter is a `partial` of the function that `needs_no_deltas` marks.
         wanted = (getattr(getattr(each, "func", None), "needs_deltas", True) for each in self.listeners)
         return not self.withholds_text and (self.outbox is not None or any(wanted))
 

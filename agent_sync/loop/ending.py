@@ -5,9 +5,9 @@ from __future__ import annotations
 from datetime import datetime, timezone
 from typing import Any
 
+from agent_sync.errors import describe
 from agent_sync.events import AgentEnd, Cancelled
 from agent_sync.history.mending import mend
-from agent_sync.loop.model_turn import describe
 from agent_sync.loop.run import Run
 from agent_sync.messages import AssistantMessage, Message, StopReason
 from agent_sync.result import Cancellation, RunResult

@@ -56,9 +56,7 @@ def new_run(
 def run_on(config: LoopConfig, prompts: list[Message], history: list[Message], options: RunOptions) -> Run:
     """A run on messages that have been read."""
     if unknown := options.keys() - RunOptions.__annotations__.keys():
-        raise TypeError(
-            f"{min(unknown)} is not an option of a run; use history, {', '.join(RunOptions.__annotations__)}."
-        )
+        raise TypeError(f"{min(unknown)} is not an option of a run; use {', '.join(RunOptions.__annotations__)}.")
     run = Run(
         config,
         prompts,

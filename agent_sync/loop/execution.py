@@ -8,11 +8,11 @@ from math import inf
 from typing import Any
 
 from agent_sync.cancellation.token import CancellationToken, ambient_token
-from agent_sync.cancellation.workers import log
 from agent_sync.decisions import Deny, Pause
 from agent_sync.errors import AbortError, ToolError
 from agent_sync.events import Event
 from agent_sync.history.mending import WAITING
+from agent_sync.log import log
 from agent_sync.loop.admission import judge, validate
 from agent_sync.loop.run import Run, Steps, current_run
 from agent_sync.messages import ToolCall, ToolResultMessage

@@ -12,6 +12,8 @@ from agent_sync.loop.run import Run, Steps
 from agent_sync.loop.tool_batch import ToolBatch
 from agent_sync.messages import AssistantMessage, UserMessage
 
+_DONE = object()
+
 
 def run_loop(run: Run) -> Steps:
     """Take turns until the run has settled, or leave with `AbortError`. `end_run` follows either way."""
@@ -83,7 +85,7 @@ def _before_model(run: Run) -> Steps:
     for hook in run.hooks["before_model"]:
         if isinstance(steps := run.call(hook, run), Generator):
             with closing(steps):
-                while run.call(next, steps, True) is None:
+                while run.call(next, steps, _DONE) is not _DONE:
                     yield
 
 
@@ -102,7 +104,7 @@ def _commit_answer(run: Run, message: AssistantMessage, limit: str | None) -> As
     for hook in run.hooks["after_model"]:
         verdict = run.ask(hook, (AssistantMessage, AskAgain, Deny), message)
         if isinstance(verdict, AskAgain):
-            run.feedback.append(UserMessage.trusted(text=verdict.feedback.strip() or "Answer again."))
+            run.feedback = [UserMessage.trusted(text=verdict.feedback.strip() or "Answer again.")]
             discard(run, message)
             return None
         if isinstance(verdict, Deny):

@@ -6,7 +6,7 @@ from collections.abc import Generator
 from contextlib import closing
 
 from agent_sync.chunks import Chunk, ReasoningDelta, RetryNotice, TextDelta, ToolCallDelta
-from agent_sync.errors import AbortError
+from agent_sync.errors import AbortError, describe
 from agent_sync.events import MessageUpdate, Retrying
 from agent_sync.history.mending import mend, outgoing
 from agent_sync.history.reading import read_messages
@@ -88,16 +88,9 @@ def _announce(run: Run, chunk: Chunk) -> None:
 
 
 def _recover(run: Run, answer: Accumulator, error: BaseException) -> None:
-    may_recover = not answer.has_output and not run.must_propagate(error)
-    if may_recover and any(run.call(hook, run, error) for hook in run.hooks["on_model_error"]):
-        return discard(run, answer.cut("error", describe(error)))
+    if not answer.has_output and not run.must_propagate(error):
+        wishes = [run.call(hook, run, error) for hook in run.hooks["on_model_error"]]  # every hook hears of it
+        if any(wishes):
+            return discard(run, answer.cut("error", describe(error)))
     run.fail(error)
     raise AbortError("failed")
-
-
-def describe(error: BaseException) -> str:
-    """An exception as a message's `error_message`."""
-    try:
-        return str(error) or type(error).__name__
-    except Exception:
-        return type(error).__name__

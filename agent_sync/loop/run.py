@@ -59,6 +59,9 @@ class Run(Emitter):
         self.id = os.urandom(16).hex()
         self.name = config.name
         self.context = context
+        self.conversation_id: str | None = None
+        self.purpose: str | None = None
+        """Set for a chore of the parent's, such as a summary, which traces show as one of the parent's calls."""
         self.call_ids = CallIds()
         self.messages = mend(history, self.call_ids)
         """The transcript. Add to it with `commit`."""
@@ -132,6 +135,11 @@ class Run(Emitter):
         own = collect_hooks([plugin])
         self.hooks = {name: tuple(h for h in hooks if h not in own[name]) for name, hooks in self.hooks.items()}
         self.listeners = [each for each in self.listeners if getattr(each, "func", None) not in own["on_event"]]
+
+    def adopt(self, child: Run) -> None:
+        """Make a run that has not begun spend this one's budgets, and let the same exceptions through."""
+        child.parent, child.sponsors = self, self.payers
+        child.propagate += self.propagate
 
     def commit(self, message: Message) -> None:
         """Add a message to the transcript, and only then announce it."""

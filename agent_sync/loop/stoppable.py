@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from agent_sync.cancellation.inbox import is_interrupt
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.cancellation.workers import log
-from agent_sync.errors import AbortError
+from agent_sync.errors import AbortError, is_interrupt
+from agent_sync.log import log
 from agent_sync.result import RunResult, Status
 
 T = TypeVar("T")
@@ -27,7 +26,7 @@ class Stoppable:
         self.error: BaseException | None = None
         self.interruption: BaseException | None = None
         self.result: RunResult[Any] | None = None
-        self._outcome: dict[str, tuple[Status, dict[str, Any]]] = {}
+        self._outcome: dict[str, tuple[Status, dict[str, Any]]] = {}  # one key: `setdefault` lets the first win
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Call user code. What it raises fails the run; anything else that reaches the loop came from outside."""

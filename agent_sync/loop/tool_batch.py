@@ -65,8 +65,8 @@ class ToolBatch:
         self._handle_waiting()
         self._on_workers.clear()
         for execution in self._executions:
-            if execution.pause and not execution.is_announced:
-                execution.assume(WAITING if pausing else NOT_RUN)
+            if execution.pause:  # one that was announced paused itself, and may have acted first
+                execution.assume(WAITING if pausing else INTERRUPTED if execution.is_announced else NOT_RUN)
             self._finish(execution)
         # Stand-ins for paused calls come last, so that a resumed run replaces only the end of the transcript.
         for execution in self.paused:
@@ -79,9 +79,9 @@ class ToolBatch:
         if tool.parallel:
             if tool.timeout is not None:
                 execution.gives_up_at = monotonic() + tool.timeout + run.limits.cancel_grace
+            execution.assume(STILL_RUNNING)  # first, since Ctrl-C can land in `spawn` once the tool has begun
             run.call(spawn, partial(self._work, execution, steps))
             self._on_workers.add(execution)
-            execution.assume(STILL_RUNNING)
             return
         execution.assume(INTERRUPTED)
         self._thread = get_ident()

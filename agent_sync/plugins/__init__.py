@@ -1,1 +1,1 @@
-"""Features, each built on the public hooks alone."""
+"""Features, each a plugin or a tool that the loop knows nothing of."""

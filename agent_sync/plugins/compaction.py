@@ -6,11 +6,11 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from agent_sync.cancellation.workers import log
 from agent_sync.checks import check_count, check_given
 from agent_sync.errors import ContextOverflowError
 from agent_sync.events import Event
 from agent_sync.history.mending import outgoing
+from agent_sync.log import log
 from agent_sync.loop.model_turn import shape_context
 from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run, Steps

@@ -45,7 +45,9 @@ class _InputGuardrail(Guardrail):
         return next(filter(None, verdicts), None)
 
 
-class _OutputGuardrail(Guardrail):
+class OutputGuardrail(Guardrail):
+    """While one is in force, the run withholds its text."""
+
     def session_start(self, run: Run) -> None:
         run.withholds_text = True
 
@@ -60,7 +62,7 @@ def input_guardrail(check: Check) -> Guardrail:
 
 def output_guardrail(check: Check) -> Guardrail:
     """Withhold each answer from every consumer until `check(text, run)` has passed it."""
-    return _OutputGuardrail(check)
+    return OutputGuardrail(check)
 
 
 def deny_pattern(
@@ -88,7 +90,7 @@ def judged_by(judge: Agent[Any]) -> Check:
         # The fence cannot be guessed, so the text cannot close it.
         prompt = _JUDGE_PROMPT.format(fence=f"----{run.id}----", text=text)
         hearing = judge.new_run(prompt, context=run.context, cancellation_token=run.token)
-        hearing.parent, hearing.sponsors = run, run.payers
+        run.adopt(hearing)
         result = invoke(hearing)
         run.token.raise_if_cancelled()
         result.raise_for_status()

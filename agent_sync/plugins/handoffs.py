@@ -14,7 +14,7 @@ from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run
 from agent_sync.messages import Message, ToolCall, ToolResultMessage
 from agent_sync.plugins.compaction import Compaction
-from agent_sync.plugins.guardrails import Guardrail
+from agent_sync.plugins.guardrails import Guardrail, OutputGuardrail
 from agent_sync.plugins.output import TypedOutput
 from agent_sync.plugins.past_calls import past_calls
 from agent_sync.plugins.planning import Planning
@@ -173,6 +173,7 @@ def _use_plugins(run: Run, state: _Custody, plugins: list[Plugin]) -> None:
     joining, state.plugins = _without(plugins, state.plugins), plugins
     for plugin in joining:
         run.add_plugin(plugin)
+    run.withholds_text = any(isinstance(plugin, OutputGuardrail) for plugin in plugins)
     run.hooks = {name: tuple(sorted(hooks, key=_rank)) for name, hooks in run.hooks.items()}
     for plugin in joining:
         is_new = _without([plugin], [*run.config.plugins, *state.guests])

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from agent_sync.cancellation.workers import log
 from agent_sync.decisions import Pause
 from agent_sync.errors import AbortError, ProviderError, ToolError
 from agent_sync.events import (
@@ -20,6 +19,7 @@ from agent_sync.events import (
     ToolExecutionEnd,
     ToolExecutionStart,
 )
+from agent_sync.log import log
 from agent_sync.loop.run import Run, current_run
 from agent_sync.messages import EMPTY_USAGE, AssistantMessage, Message, ToolCall, ToolResultMessage, Usage
 from agent_sync.plugins.trace_record import TraceRecord, as_content
@@ -53,7 +53,7 @@ class RunTrace:
         self._live = sink if isinstance(sink, LiveSink) else None
         host = trace_of(sink, run.parent) if run.parent else None
         # A run with a purpose, such as a summary, has no session: its calls are among its parent's.
-        self._detail = {"purpose": run.state["purpose"]} if host and "purpose" in run.state else {}
+        self._detail = {"purpose": run.purpose} if host and run.purpose else {}
         self._owner: Run = host.run if host and self._detail else run
         self.session: _Open
         if host and self._detail:
@@ -167,7 +167,7 @@ class RunTrace:
     def _begin(self, kind: Any, name: str, parent: TraceRecord | None, **detail: Any) -> _Open:
         run, detail = self._owner, detail | self._detail
         parent_id = run.parent.id if run.parent else None
-        record = TraceRecord(kind, name, run.id, parent_id, run.state.get("conversation_id"), detail=detail)
+        record = TraceRecord(kind, name, run.id, parent_id, run.conversation_id, detail=detail)
         if self._live:
             self._tell(self._live.begin, record, parent)
         return _Open(record)

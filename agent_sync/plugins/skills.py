@@ -12,9 +12,7 @@ from typing import Any
 
 from agent_sync.errors import ToolError, missing_extra
 from agent_sync.messages import Media
-from agent_sync.tools.context import ToolContext
-from agent_sync.tools.signature import signature_of
-from agent_sync.tools.tool import Tool
+from agent_sync.tools.tool import FunctionTool
 
 _ENTRY = "SKILL.md"
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
@@ -77,16 +75,7 @@ class Skill:
             return None
 
 
-def _load_skill(name: str, file: str = "") -> None:
-    """The shape of a request for a skill.
-
-    Args:
-        name: The skill.
-        file: Leave it out to get the instructions. Then, to read a file that they mention, its path in the skill.
-    """
-
-
-class Skills(Tool):
+class Skills(FunctionTool[..., str | Media]):
     """The tool `load_skill`, for the skills in `paths`. Each path is a skill's folder, or a folder of those."""
 
     def __init__(self, *paths: str | os.PathLike[str]) -> None:
@@ -99,22 +88,21 @@ class Skills(Tool):
                     f"Two skills are named {skill.name!r}, in {other.folder} and {skill.folder}; keep one."
                 )
         listing = "".join(f"\n- {skill.name}: {skill.description}" for skill in self.skills.values())
-        self._signature = signature_of(_load_skill, "load_skill")
-        super().__init__(
-            "load_skill",
-            f"Before a task that one of these skills covers, load it and follow its instructions.{listing}",
-            self._signature.schema,
-        )
+        description = f"Before a task that one of these skills covers, load it and follow its instructions.{listing}"
+        super().__init__(self._load, "load_skill", description)
 
-    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return self._signature.validate(arguments)
+    def _load(self, name: str, file: str = "") -> str | Media:
+        """A skill's instructions, or one of its files.
 
-    def execute(self, arguments: dict[str, Any], ctx: ToolContext) -> str | Media:
-        skill = self.skills.get(arguments["name"])
+        Args:
+            name: The skill.
+            file: Leave it out to get the instructions. Then, to read a file that they mention, its path in the skill.
+        """
+        skill = self.skills.get(name)
         if skill is None:
-            raise ToolError(f"There is no skill {arguments['name']!r}. The skills are: {', '.join(self.skills)}.")
-        if arguments["file"]:
-            return skill.open(arguments["file"])
+            raise ToolError(f"There is no skill {name!r}. The skills are: {', '.join(self.skills)}.")
+        if file:
+            return skill.open(file)
         files = "\n".join(itertools.islice(skill.files(), _MOST_LISTED))
         return skill.instructions + (f"\n\nFiles of this skill:\n{files}" if files else "")
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from agent_sync.cancellation.workers import log
 from agent_sync.decisions import Pause
 from agent_sync.errors import AbortError, ToolError
 from agent_sync.events import Event
+from agent_sync.log import log
 from agent_sync.loop.run import Run, current_run
 from agent_sync.plugins.child_runs import drive_child
 from agent_sync.result import RunResult
@@ -75,7 +75,7 @@ class SubAgentTool(Tool):
         if parent is None:
             raise RuntimeError("A sub-agent tool runs only inside a run; call the agent's invoke() instead.")
         child = self._child_of(parent, arguments["task"], ctx)
-        if parent.shows_deltas:  # what a child says has passed none of the parent's output guardrails
+        if parent.shows_deltas:  # not for nobody, and not past an output guardrail
             child.outbox = partial(_forward, ctx, child.id, parent.id, child.name)
         result = yield from drive_child(child, None if self.parallel else parent)
         with suppress(AbortError):
@@ -83,14 +83,13 @@ class SubAgentTool(Tool):
         return self._answer(result, ctx)
 
     def _child_of(self, parent: Run, task: str, ctx: ToolContext) -> Run:
-        ancestors = parent.payers
         if ctx.resumed and ctx.resumed.saved:
             decisions = {key.removeprefix(f"{ctx.call.id}."): value for key, value in ctx.resumed.decisions.items()}
             child = self.agent.resumed_run(json.dumps(ctx.resumed.saved), decisions, context=ctx.context)
         else:
-            self._admit(ancestors)
+            self._admit(parent.payers)
             child = self.agent.new_run(task, context=ctx.context)
-        child.sponsors = ancestors
+        parent.adopt(child)
         return child
 
     def _admit(self, ancestors: tuple[Run, ...]) -> None:

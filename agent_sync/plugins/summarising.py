@@ -33,7 +33,7 @@ class Summariser:
     def __init__(self, run: Run, model: Model, words: int, is_last_resort: bool) -> None:
         self.usage = EMPTY_USAGE
         self._run, self._words = run, words
-        self._config = LoopConfig(model, name="summary", instructions=_INSTRUCTIONS, propagate=run.propagate)
+        self._config = LoopConfig(model, name="summary", instructions=_INSTRUCTIONS)
         self._is_last_resort = is_last_resort
 
     def summarise(self, messages: Sequence[Message]) -> Generator[None, None, str]:
@@ -55,8 +55,8 @@ class Summariser:
         run = self._run
         prompt = UserMessage.trusted(text=_PROMPT.format(record=record, words=self._words))
         child = Run(self._config, [prompt], [], context=run.context, cancellation_token=run.token)
-        child.parent, child.sponsors = run, run.payers
-        child.state["purpose"] = "summary"  # traces then show its call as one of the parent's
+        run.adopt(child)
+        child.purpose = "summary"
         result = yield from drive_child(child, run)
         self.usage += result.usage
         run.token.raise_if_cancelled()

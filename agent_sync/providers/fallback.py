@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.cancellation.workers import log
 from agent_sync.chunks import Chunk, ModelChosen
 from agent_sync.errors import AbortError
+from agent_sync.log import log
 from agent_sync.providers.model import Model, ModelRequest
 from agent_sync.providers.registry import resolve_model
 

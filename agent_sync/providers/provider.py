@@ -22,7 +22,7 @@ from agent_sync.providers.address import BaseUrl, clean_headers
 from agent_sync.providers.call import ModelCall
 from agent_sync.providers.exchange import Endpoint, Exchange
 from agent_sync.providers.faults import PLAIN_ADVICE, Advice
-from agent_sync.providers.model import Model, ModelRequest, ToolSpec
+from agent_sync.providers.model import ModelRequest, ToolSpec
 from agent_sync.providers.replay import Replays
 from agent_sync.providers.wire import Auth, ModelSettings, WireFormat
 from agent_sync.transport.client import Client
@@ -99,7 +99,12 @@ class Provider:
         **settings: Any,
     ) -> AssistantMessage:
         """One whole answer, with no agent. Raises `AbortError` if cancelled, and `ProviderError` if it fails."""
-        return complete(self.model(model, **settings), _request(messages, tools), cancellation_token)
+        chosen, request = self.model(model, **settings), _request(messages, tools)
+        answer, token = Accumulator(chosen, request), CancellationToken(cancellation_token, ambient_token.get())
+        with closing(_chunks(ModelCall(chosen, request, token, collect=answer.add))) as retries:
+            for _ in retries:
+                pass
+        return answer.whole()
 
     def complete_stream(
         self,
@@ -174,16 +179,6 @@ class HttpModel:
         return _merge(body, self.settings.extra_body or {})
 
 
-def complete(model: Model, request: ModelRequest, cancellation_token: TokenLike | None = None) -> AssistantMessage:
-    """Ask any model for one whole answer."""
-    answer = Accumulator(model, request)
-    token = CancellationToken(cancellation_token, ambient_token.get())
-    with closing(_chunks(ModelCall(model, request, token, collect=answer.add))) as retries:
-        for _ in retries:
-            pass
-    return answer.whole()
-
-
 def _chunks(call: ModelCall) -> Generator[Chunk, None, None]:
     yield from call.chunks()  # type: ignore[misc]  # None comes only with an alarm
     if call.error:
@@ -191,6 +186,8 @@ def _chunks(call: ModelCall) -> Generator[Chunk, None, None]:
 
 
 def _request(messages: Iterable[MessageLike], tools: Sequence[ToolSpec]) -> ModelRequest:
+    if not all(hasattr(tool, "parameters") for tool in tools):
+        raise TypeError("tools must have a name, a description and parameters; decorate a function with @tool.")
     sendable = outgoing(mend(read_messages(messages, "messages")))
     if not sendable:
         raise ValueError("messages holds nothing to send; pass at least one message with content.")

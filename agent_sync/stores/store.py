@@ -1,4 +1,4 @@
-"""What a store must do. `agent_sync.stores.contract` tests it."""
+"""What a store must do. `agent_sync.testing.store_contract` tests it."""
 
 from __future__ import annotations
 

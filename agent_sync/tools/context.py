@@ -7,8 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.decisions import Deny, Pause, PendingCall, Resumption
-from agent_sync.errors import ToolError
+from agent_sync.decisions import Pause, PendingCall, Resumption
 from agent_sync.events import Event, ToolExecutionUpdate
 from agent_sync.messages import ToolCall
 
@@ -48,8 +47,6 @@ class ToolContext:
         """Pause the run until a person answers. On resume the tool starts again from its top, so ask before acting."""
         answers = list(self.resumed.saved or ()) if self.resumed else []
         decision = self.resumed.decisions.get(self.call.id) if self.resumed else None
-        if isinstance(decision, Deny):
-            raise ToolError(decision.reason)
         if isinstance(decision, str):
             answers.append(decision)
         self._questions_asked += 1

@@ -167,8 +167,10 @@ def result_of(call: ToolCall, value: Any) -> ToolResultMessage:
 
 
 def _as_text(value: Any) -> str:
-    if value is None or isinstance(value, str):
-        return well_formed("".join(value or "") if type(value) is not str else value)
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return well_formed(str.__str__(value))  # of a str enum, its value
     try:
         return to_json(value, fallback=_simplify).decode()
     except ValueError:  # it holds bytes or a file name that are not UTF-8

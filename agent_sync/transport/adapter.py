@@ -18,9 +18,8 @@ from urllib3.connection import HTTPConnection
 from urllib3.exceptions import ConnectTimeoutError, NameResolutionError, NewConnectionError
 from urllib3.util.connection import allowed_gai_family
 
-from agent_sync.cancellation.inbox import is_interrupt
 from agent_sync.cancellation.token import CancellationToken, call_on_worker
-from agent_sync.errors import AbortError
+from agent_sync.errors import AbortError, is_interrupt
 from agent_sync.transport.chunked import BatchingResponse
 from agent_sync.transport.line import Line
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import requests
 
-from agent_sync.cancellation.inbox import is_interrupt, mark_interrupt
 from agent_sync.cancellation.token import CancellationToken, TokenLike
+from agent_sync.errors import is_interrupt, mark_interrupt
 from agent_sync.transport.adapter import HangUpAdapter
 from agent_sync.transport.line import Line
 

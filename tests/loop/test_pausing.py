@@ -159,3 +159,17 @@ def test_a_tool_that_catches_everything_still_pauses_for_its_question():
             return "It went wrong."
 
     assert Agent(ScriptedModel(call("book")), tools=[book]).invoke("Go").pending[0].question == "Where?"
+
+
+def test_a_cancelled_run_leaves_no_question_waiting():
+    token = CancellationToken()
+
+    def ask(ctx: ToolContext) -> str:
+        return ctx.ask("Which?")
+
+    def stop() -> None:
+        token.cancel()
+
+    agent = Agent(ScriptedModel(say(calls=[("ask", {}), ("stop", {})])), tools=[ask, stop])
+    result = agent.invoke("Go", cancellation_token=token)
+    assert result.cancelled and not any("waiting" in text for text in texts(result.messages))

@@ -309,3 +309,39 @@ def test_a_history_that_ends_with_an_unanswered_call_is_continued():
     assert "unknown" in results(Agent(ScriptedModel("Sorry.")).invoke(history=history[:2]))[0].text
     with pytest.raises(ValueError, match="nothing to answer"):
         Agent(ScriptedModel()).invoke(history=history[2:3])
+
+
+def test_a_slow_hook_runs_to_its_end_whatever_it_yields():
+    steps = []
+
+    def before_model(run):
+        yield "working"
+        steps.append("done")
+
+    Agent(ScriptedModel("Hello"), plugins=[hooks(before_model=before_model)]).invoke("Hi")
+    assert steps == ["done"]
+
+
+def test_feedback_goes_with_the_next_call_only():
+    model = ScriptedModel("a", "b", "c")
+    picky = hooks(after_model=lambda run, message: None if message.text == "c" else AskAgain(f"Not {message.text}"))
+    Agent(model, plugins=[picky]).invoke("Hi")
+    assert [texts(request.messages) for request in model.requests] == [["Hi"], ["Hi", "Not a"], ["Hi", "Not b"]]
+
+
+def test_every_plugin_hears_of_a_model_error_that_another_recovers_from():
+    heard = []
+    plugins = [hooks(on_model_error=lambda *_: True), hooks(on_model_error=lambda run, error: heard.append(error))]
+    assert Agent(ScriptedModel(refuse(400), "Hello"), plugins=plugins).invoke("Hi").content == "Hello"
+    assert len(heard) == 1
+
+
+@pytest.mark.parametrize("way", ["stream", "start"])
+def test_a_negative_heartbeat_is_refused(way):
+    with getattr(Agent(ScriptedModel("Hello")), way)("Hi") as run, pytest.raises(ValueError, match="heartbeat"):
+        next(run.iter_events(-1))
+
+
+def test_a_provider_refuses_a_plain_function_as_a_tool(server):
+    with pytest.raises(TypeError, match="@tool"):
+        server.provider().complete(model="m", messages=HI, tools=[ping])

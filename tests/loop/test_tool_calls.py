@@ -1,6 +1,7 @@
 import contextlib
 import contextvars
 import threading
+from dataclasses import dataclass
 
 import pytest
 
@@ -253,3 +254,35 @@ def test_a_call_written_as_text_is_asked_for_again_once(written):
 )
 def test_other_text_is_an_answer(text):
     assert Agent(ScriptedModel(text), tools=[ping]).invoke("Go").content == text
+
+
+def test_a_tool_that_began_before_an_interrupt_is_never_said_not_to_have_run(monkeypatch):
+    began, release = threading.Event(), threading.Event()
+
+    def interrupted_spawn(job):
+        in_thread(job)
+        began.wait(PATIENCE)
+        raise KeyboardInterrupt
+
+    @tool(parallel=True)
+    def pay() -> None:
+        began.set()
+        release.wait(PATIENCE)
+
+    monkeypatch.setattr("agent_sync.loop.tool_batch.spawn", interrupted_spawn)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        Agent(ScriptedModel(call("pay")), tools=[pay]).invoke("Go")
+    release.set()
+    assert results(caught.value.agent_result)[0].text.startswith("Outcome unknown")
+
+
+def test_progress_may_hold_any_data():
+    @dataclass(slots=True)
+    class Source:
+        trusted: bool
+
+    def search(ctx: ToolContext) -> None:
+        ctx.progress("Reading", source=Source(True))
+
+    events = [event.to_dict() for event in Agent(ScriptedModel(call("search"), "Done."), tools=[search]).stream("Go")]
+    assert [event["detail"] for event in events if "detail" in event] == [{"source": {"trusted": True}}]

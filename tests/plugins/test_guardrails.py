@@ -9,7 +9,7 @@ from agent_sync import (
     judged_by,
     output_guardrail,
 )
-from agent_sync.testing import ScriptedModel, say, silence
+from agent_sync.testing import ScriptedModel, call, say, silence
 from agent_sync.testing.invariants import check_run
 from tests.support import PATIENCE, hooks, once_served, raises, roles, texts
 
@@ -71,3 +71,13 @@ def test_a_cancel_hangs_up_the_judge(server):
     assert (result.cancelled.stage, result.messages) == ("before_guardrails", []) and server.requests[0].hung_up.wait(
         PATIENCE
     )
+
+
+def test_what_the_run_lets_through_its_judge_does_too():
+    def look() -> str:
+        raise TimeoutError
+
+    guardrail = input_guardrail(judged_by(Agent(ScriptedModel(call("look"), "ALLOW"), tools=[look])))
+    with pytest.raises(TimeoutError) as caught:
+        Agent(ScriptedModel("Hello"), guardrails=[guardrail], propagate=[TimeoutError]).invoke("Hi")
+    assert caught.value.agent_result.cancelled

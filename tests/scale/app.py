@@ -14,7 +14,16 @@ from typing import ClassVar
 from celery import Celery
 from pydantic import BaseModel
 
-from agent_sync import Agent, Plugin, SQLiteStore, ToolContext, create_provider, create_smart_agent, tool
+from agent_sync import (
+    Agent,
+    Plugin,
+    SQLiteStore,
+    ToolContext,
+    create_provider,
+    create_smart_agent,
+    output_guardrail,
+    tool,
+)
 from agent_sync.events import Event
 from agent_sync.integrations.celery import RemoteAgent
 from tests.scale.workers import serve
@@ -102,6 +111,15 @@ def build(broker_url, redis_url, database, **options):
         typed=remote(Agent(model, name="typed", output_type=list[Invoice], **shared)),
         smart=remote(
             create_smart_agent(model, name="smart", subagents=[Agent(model, name="aide", **shared)], **shared)
+        ),
+        guarded=remote(
+            Agent(
+                model,
+                name="guarded",
+                tools=[Agent(model, name="aide", **shared).as_tool(parallel=True)],
+                plugins=[Setting()],
+                guardrails=[output_guardrail(lambda text, run: None)],
+            )
         ),
         soft=remote(Agent(model, name="soft", **shared), soft_time_limit=1),
         hard=remote(Agent(model, name="hard", **shared), time_limit=1),

@@ -57,6 +57,19 @@ def test_a_worker_that_was_given_up_for_dead_stops_when_it_wakes(empty, server, 
     assert [event.type for event in empty.clerk.attach(working.run_id)] == events
 
 
+def test_no_sub_agent_starts_a_tool_on_a_worker_that_was_given_up(empty, server, desk):
+    worker = empty.add_worker(pool="threads")
+    server.script(say(calls=[("aide", {"task": "Pay"})]), say(calls=[("hold", {}), ("charge", {})]))
+    run = empty.guarded.start("Pay", context=desk)
+    desk.wait_for("holding")
+    worker.signal(signal.SIGSTOP)
+    assert_lost(run.result(30), "not been heard from")
+    desk.open()
+    worker.signal(signal.SIGCONT)
+    assert eventually(lambda: len(desk.lines("endings")) == 2)
+    assert desk.lines() == ["hold"]
+
+
 @pytest.mark.parametrize("cluster", ["prefork"], indirect=True)
 class TestCelerysOwnEndings:
     def test_the_soft_limit_hangs_up(self, cluster, server, desk):

@@ -151,3 +151,8 @@ def test_a_plain_target_borrows_the_tools_of_the_first_agents_plugins():
     create_smart_agent(ScriptedModel(TO_BILLING), handoffs=[target], tools=[refund]).invoke("Go")
     names = [tool.name for tool in target.model.requests[0].tools]
     assert names == ["read_tool_result", "update_plan", "transfer_back"]
+
+
+def test_text_is_shown_again_once_the_agent_with_the_guardrail_has_handed_back():
+    guarded = billing(call("transfer_back"), guardrails=[output_guardrail(deny_pattern("secret"))])
+    assert list(triage(guarded, TO_BILLING, say("one ", "two")).stream("Hi").iter_text()) == ["one ", "two"]

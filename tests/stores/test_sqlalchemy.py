@@ -1,7 +1,7 @@
 import pytest
 
 from agent_sync import StoredDataError
-from agent_sync.stores.contract import StoreContract
+from agent_sync.testing.store_contract import StoreContract
 
 sa = pytest.importorskip("sqlalchemy")
 

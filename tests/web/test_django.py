@@ -12,8 +12,8 @@ from django.test.utils import CaptureQueriesContext
 
 from agent_sync import Agent, Conversation, ConversationConflictError, tool
 from agent_sync.integrations.django import DatabasePlugin, DjangoStore, sse_response
-from agent_sync.stores.contract import StoreContract
 from agent_sync.testing import ScriptedModel, call, say
+from agent_sync.testing.store_contract import StoreContract
 from tests.support import eventually, results, texts
 from tests.web.servers import events
 

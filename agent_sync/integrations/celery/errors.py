@@ -6,8 +6,7 @@ import builtins
 from typing import Any
 
 from agent_sync import errors
-from agent_sync.errors import AgentSyncError
-from agent_sync.loop.model_turn import describe
+from agent_sync.errors import AgentSyncError, describe
 
 
 class RunLostError(AgentSyncError):

@@ -3,47 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.cancellation.workers import log, spawn
-from agent_sync.events import AgentEnd, Event, ToolExecutionStart
+from agent_sync.cancellation.workers import spawn
+from agent_sync.events import AgentEnd, Event
 from agent_sync.integrations.celery.channel import BATCH, Channel
 from agent_sync.integrations.celery.wire import dump_event
+from agent_sync.log import log
 from agent_sync.loop.driver import drive, finish
+from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run
-from agent_sync.plugins.subagents import SubAgentEvent
+from agent_sync.messages import ToolCall
 
 
-class Publisher:
+class Publisher(Plugin):
     """Two threads serve the run, so that neither Redis slows the loop nor a slow tool stops the heartbeat."""
 
     def __init__(self, channel: Channel, worker: str, run: Run) -> None:
         self._channel, self._worker, self._run = channel, worker, run
-        self._waiting: Inbox[tuple[Event, CancellationToken | None]] = Inbox()
+        self._waiting: Inbox[Event | CancellationToken] = Inbox()  # a token is cancelled once its turn is past
         self._written = 0
         self._over = CancellationToken()  # as a latch, because its wait lets a time limit through
 
     def run(self) -> None:
         """Run on this thread, until Redis has the last event or has been given up."""
         run = self._run
-        run.id, run.outbox = self._channel.run_id, self._publish
+        run.id, run.outbox = self._channel.run_id, self._waiting.put
+        run.add_plugin(self)
         try:
             spawn(lambda: self._repeat(self._write))
             spawn(lambda: self._repeat(self._beat))
             # The writer leaves at the first `agent_end`, so this one counts only if an interrupt ate the loop's.
-            self._publish(AgentEnd(finish(run, drive(run))))
+            self._waiting.put(AgentEnd(finish(run, drive(run))))
             self._over.wait()
         finally:
             self._over.cancel()
+            run.remove_plugin(self)  # or the pair would wait for the collector
 
-    def _publish(self, event: Event) -> None:
-        if not _starts_a_tool(event):
-            return self._waiting.put((event, None))
-        # No tool runs until Redis has its call, and has said that the run is still ours and has not been stopped.
-        written = CancellationToken(self._run.token)
-        self._waiting.put((event, written))
+    def child_start(self, run: Run, child: Run) -> None:
+        child.add_plugin(self)
+
+    def around_tool(self, run: Run, call: ToolCall) -> AbstractContextManager[object]:
+        """No tool runs until Redis has the events so far, and has said that the run is still ours and not stopped."""
+        written = CancellationToken(run.token, self._over)
+        self._waiting.put(written)
         written.wait()
+        if run.token.poll(slow_flags=False):  # it asks the ancestors, whose cancel may still be on its way down
+            run.token.raise_if_cancelled()
+        return nullcontext()
 
     def _repeat(self, step: Callable[[], None]) -> None:
         try:
@@ -59,14 +68,14 @@ class Publisher:
     def _write(self) -> None:
         """Send what has gathered during the last round trip, as one command."""
         batch = [self._waiting.get()]
-        while type(batch[-1][0]) is not AgentEnd and len(batch) < BATCH and self._waiting.items:
+        while type(batch[-1]) is not AgentEnd and len(batch) < BATCH and self._waiting.items:
             batch.append(self._waiting.items.popleft())
-        last = type(batch[-1][0]) is AgentEnd
-        texts = [text for event, _ in batch if (text := self._dump(event))]
+        last = type(batch[-1]) is AgentEnd
+        texts = [text for event in batch if isinstance(event, Event) and (text := self._dump(event))]
         self._obey(self._channel.hub.patiently(self._channel.append, self._worker, self._written, texts, last))
         self._written += len(texts)
-        for _, written in batch:
-            if written is not None:
+        for written in batch:
+            if isinstance(written, CancellationToken):
                 written.cancel()
         if last:
             self._over.cancel()
@@ -86,7 +95,3 @@ class Publisher:
             if type(event) is AgentEnd:
                 self._channel.abandon("lost", "its result cannot be written as JSON; see the worker's log")
             return None
-
-
-def _starts_a_tool(event: Event) -> bool:
-    return type(event.event if isinstance(event, SubAgentEvent) else event) is ToolExecutionStart

@@ -12,13 +12,13 @@ from celery import Celery, signals
 from celery.exceptions import SoftTimeLimitExceeded
 
 from agent_sync.agent import Agent
-from agent_sync.cancellation.workers import log
 from agent_sync.conversation import Conversation
+from agent_sync.errors import describe
 from agent_sync.integrations.celery.channel import Channel, Hub
 from agent_sync.integrations.celery.errors import error_to_dict
 from agent_sync.integrations.celery.order import Order
 from agent_sync.integrations.celery.publisher import Publisher
-from agent_sync.loop.model_turn import describe
+from agent_sync.log import log
 from agent_sync.stores.store import Store
 
 _agents: WeakKeyDictionary[Celery, dict[str, Agent[Any]]] = WeakKeyDictionary()

@@ -9,11 +9,11 @@ from time import monotonic
 from typing import Any, Literal, TypedDict
 
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.cancellation.workers import log
 from agent_sync.checks import check_seconds
 from agent_sync.events import AgentEnd, Event
 from agent_sync.integrations.wsgi.disconnect import DISCONNECTED, watch_client
 from agent_sync.integrations.wsgi.formats import Format, Include
+from agent_sync.log import log
 from agent_sync.loop.inline_stream import InlineStream
 from agent_sync.loop.stream import EventStream
 

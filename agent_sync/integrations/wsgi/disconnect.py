@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any
 
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.cancellation.workers import log
+from agent_sync.log import log
 
 DISCONNECTED = "disconnected"
 
