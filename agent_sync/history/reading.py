@@ -1,12 +1,13 @@
-"""Messages from what callers pass: our own, or the dicts that OpenAI-style code has stored."""
+"""Messages from what callers pass: our own, OpenAI-style dicts, or what `foreign` rewrites as those."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from pydantic import ValidationError
 
+from agent_sync.history.foreign import as_chat_messages
 from agent_sync.jsontext import decode_json, encode_json
 from agent_sync.messages import (
     MESSAGE_TYPES,
@@ -20,10 +21,17 @@ from agent_sync.messages import (
     join_parts,
 )
 
-MessageLike = Message | Mapping[str, Any]
-Prompt = str | MessageLike | Sequence[str | Media] | Sequence[MessageLike]
+
+class _Dumpable(Protocol):
+    def model_dump(self) -> Mapping[str, Any]: ...
+
+
+MessageLike = Message | Mapping[str, Any] | _Dumpable
+Prompt = str | MessageLike | Sequence[str | Media | MessageLike]
 
 _SPEECHLESS = frozenset(["tool_calls", "function_call", "refusal"])  # an assistant turn with one needs no content
+_PART_TYPES = ("text", "input_text", "output_text", "refusal", "image_url", "input_image", "file", "input_file")
+_PART_FIELDS = ("text", "refusal", "image_url", "file", "file_data")
 _OWN_TYPES = frozenset(MESSAGE_TYPES.values())
 
 
@@ -34,13 +42,18 @@ def read_messages(items: Iterable[MessageLike] | None, name: str = "history") ->
     if isinstance(items, (str, bytes, Mapping, Message)) or not isinstance(items, Iterable):
         cure = "; load_messages() reads stored JSON" if isinstance(items, (str, bytes)) else ""
         raise TypeError(f"{name} must be a list of messages, not {type(items).__name__}{cure}.")
-    messages: list[Any] = list(items)
-    for index, item in enumerate(messages):
-        if type(item) not in _OWN_TYPES:
-            try:
-                messages[index] = _read(item)
-            except (ValueError, KeyError, TypeError, AttributeError) as error:
-                raise ValueError(f"{name}[{index}] is not a message: {_explain(error)}.") from None
+    given: list[Any] = list(items)
+    if _OWN_TYPES.issuperset(map(type, given)):
+        return given
+    messages: list[Message] = []
+    for index, item in enumerate(given):
+        try:
+            if type(item) is dict and "role" in item and type(item.get("content")) is str and "images" not in item:
+                messages.append(_read(item))
+            else:
+                messages += _read_any(item)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"{name}[{index}] is not a message: {_explain(error)}.") from None
     return messages
 
 
@@ -79,17 +92,21 @@ def _explain(error: Exception) -> str:
     return f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
 
 
-def _read(item: Any) -> Message:
+def _read_any(item: Any) -> list[Message]:
     if type(item) is not dict:
         if isinstance(item, Message):
-            return item
+            return [item]
         if hasattr(item, "model_dump"):
             item = item.model_dump()
         elif not isinstance(item, Mapping):
             raise TypeError(f"it is {type(item).__name__}; pass a dict with 'role' and 'content'")
+    if "content" not in item and "text" in item and item.get("role") in MESSAGE_TYPES:
+        return [MESSAGE_TYPES[item["role"]].model_validate(item)]
+    return [_read(each) for each in as_chat_messages(item)]
+
+
+def _read(item: Mapping[str, Any]) -> Message:
     role = item["role"]
-    if "content" not in item and "text" in item and role in MESSAGE_TYPES:
-        return MESSAGE_TYPES[role].model_validate(item)
     content = item.get("content") if role == "assistant" and not _SPEECHLESS.isdisjoint(item) else item["content"]
     if role == "tool" and type(content) is not str and not _is_content(content):
         content = encode_json(content).decode()  # a result that was stored as the tool returned it
@@ -99,9 +116,13 @@ def _read(item: Any) -> Message:
     if role == "assistant":
         return AssistantMessage.trusted(text=text) if text and len(item) == 2 else _read_assistant(item, text)
     if role in ("tool", "function"):
-        name = item.get("name") or ""
-        call_id = item["tool_call_id"] if role == "tool" else name
-        return ToolResultMessage.trusted(tool_call_id=str(call_id or ""), tool_name=str(name), text=text, media=media)
+        name = item.get("name") or item.get("tool_name") or ""
+        has_no_id = item.get("tool_name") and "tool_call_id" not in item  # Ollama's results follow their calls in order
+        call_id = name if role == "function" else "" if has_no_id else item["tool_call_id"]
+        is_error = item.get("is_error") is True
+        return ToolResultMessage.trusted(
+            tool_call_id=str(call_id or ""), tool_name=str(name), text=text, media=media, is_error=is_error
+        )
     if role in ("system", "developer"):
         return SystemMessage.trusted(text=text)
     raise ValueError(f"its role is {role!r}; use 'system', 'user', 'assistant' or 'tool'")
@@ -114,7 +135,7 @@ def _read_assistant(item: Mapping[str, Any], text: str) -> AssistantMessage:
     refusal = item.get("refusal")
     return AssistantMessage.trusted(
         text=text or str(refusal or ""),
-        reasoning=str(item.get("reasoning_content") or item.get("reasoning") or ""),
+        reasoning=str(item.get("reasoning_content") or item.get("reasoning") or item.get("thinking") or ""),
         tool_calls=tuple(calls),
         stop_reason="tool_use" if calls else "refusal" if refusal else "stop",
     )
@@ -129,7 +150,13 @@ def _read_call(call_id: object, function: Mapping[str, Any]) -> ToolCall:
 def _is_content(value: object) -> bool:
     if not isinstance(value, (list, tuple)):
         return value is None or isinstance(value, str)
-    return all(isinstance(part, (str, Media)) or (isinstance(part, Mapping) and "type" in part) for part in value)
+    return all(map(_is_part, value))
+
+
+def _is_part(part: object) -> bool:
+    if isinstance(part, Mapping):
+        return part.get("type") in _PART_TYPES and not part.keys().isdisjoint(_PART_FIELDS)
+    return isinstance(part, (str, Media))
 
 
 def _read_content(content: object) -> tuple[str, tuple[Media, ...]]:
@@ -145,7 +172,8 @@ def _read_part(part: Any) -> str | Media:
         return part
     kind = part["type"]
     if kind in ("text", "input_text", "output_text", "refusal"):
-        return str(part["refusal" if kind == "refusal" else "text"] or "")
+        text = part["refusal" if kind == "refusal" else "text"] or ""
+        return str(text["value"] if isinstance(text, Mapping) else text)  # the Assistants API nests it
     if kind in ("image_url", "input_image"):
         image = part["image_url"]
         return Media.from_url(image if isinstance(image, str) else image["url"])

@@ -1,0 +1,170 @@
+"""One short conversation, as each of the other SDKs stores it."""
+
+import base64
+import json
+
+import pytest
+
+from agent_sync import Agent, load_messages
+from agent_sync.history.reading import read_messages
+from agent_sync.testing import ScriptedModel
+
+PNG = b"\x89PNG\r\n\x1a\n\xfb\xff"
+DATA = base64.b64encode(PNG).decode()
+ARGUMENTS = {"city": "Oslo"}
+
+RESPONSES = [
+    {
+        "role": "user",
+        "content": [
+            {"type": "input_text", "text": "Weather?"},
+            {"type": "input_image", "image_url": f"data:image/png;base64,{DATA}"},
+        ],
+    },
+    {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": "Hm."}]},
+    {"type": "function_call", "call_id": "c", "name": "look", "arguments": json.dumps(ARGUMENTS)},
+    {"type": "function_call_output", "call_id": "c", "output": '{"sky":"rain"}'},
+    {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Rain.", "annotations": []}]},
+]
+ANTHROPIC = [
+    {
+        "role": "user",
+        "content": [
+            {"type": "text", "text": "Weather?"},
+            {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DATA}},
+        ],
+    },
+    {
+        "role": "assistant",
+        "content": [
+            {"type": "thinking", "thinking": "Hm.", "signature": "s"},
+            {"type": "redacted_thinking", "data": "x"},
+            {"type": "tool_use", "id": "c", "name": "look", "input": ARGUMENTS},
+        ],
+    },
+    {
+        "role": "user",
+        "content": [
+            {"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": '{"sky":"rain"}'}]}
+        ],
+    },
+    {"role": "assistant", "content": [{"type": "text", "text": "Rain."}]},
+]
+BEDROCK = [
+    {"role": "user", "content": [{"text": "Weather?"}, {"image": {"format": "png", "source": {"bytes": PNG}}}]},
+    {
+        "role": "assistant",
+        "content": [
+            {"reasoningContent": {"reasoningText": {"text": "Hm.", "signature": "s"}}},
+            {"toolUse": {"toolUseId": "c", "name": "look", "input": ARGUMENTS}},
+        ],
+    },
+    {"role": "user", "content": [{"toolResult": {"toolUseId": "c", "content": [{"json": {"sky": "rain"}}]}}]},
+    {"role": "assistant", "content": [{"text": "Rain."}]},
+]
+GEMINI = [
+    {"role": "user", "parts": [{"text": "Weather?"}, {"inlineData": {"mimeType": "image/png", "data": DATA}}]},
+    {
+        "role": "model",
+        "parts": [{"text": "Hm.", "thought": True}, {"functionCall": {"name": "look", "args": ARGUMENTS}}],
+    },
+    {"role": "user", "parts": [{"functionResponse": {"name": "look", "response": {"sky": "rain"}}}]},
+    {"role": "model", "parts": [{"text": "Rain."}]},
+]
+OLLAMA = [
+    {"role": "user", "content": "Weather?", "images": [DATA]},
+    {
+        "role": "assistant",
+        "content": "",
+        "thinking": "Hm.",
+        "tool_calls": [{"function": {"name": "look", "arguments": ARGUMENTS}}],
+    },
+    {"role": "tool", "tool_name": "look", "content": '{"sky":"rain"}'},
+    {"role": "assistant", "content": "Rain."},
+]
+PYDANTIC_AI = [
+    {
+        "kind": "request",
+        "parts": [
+            {
+                "part_kind": "user-prompt",
+                "content": ["Weather?", {"kind": "binary", "media_type": "image/png", "data": DATA}],
+            }
+        ],
+    },
+    {
+        "kind": "response",
+        "parts": [
+            {"part_kind": "thinking", "content": "Hm."},
+            {"part_kind": "tool-call", "tool_name": "look", "tool_call_id": "c", "args": json.dumps(ARGUMENTS)},
+        ],
+    },
+    {
+        "kind": "request",
+        "parts": [{"part_kind": "tool-return", "tool_name": "look", "tool_call_id": "c", "content": {"sky": "rain"}}],
+    },
+    {"kind": "response", "parts": [{"part_kind": "text", "content": "Rain."}]},
+]
+
+
+def check(history):
+    *messages, _, _ = Agent(ScriptedModel("Yes.")).invoke("Sure?", history=history).messages
+    question, calling, result, answer = (m for m in messages if m.role != "assistant" or not m.is_blank)
+    assert (question.text, [(m.media_type, m.data) for m in question.media]) == ("Weather?", [("image/png", DATA)])
+    assert "".join(getattr(message, "reasoning", "") for message in messages) == "Hm."
+    assert [(call.id, call.name, call.arguments) for call in calling.tool_calls] == [
+        (result.tool_call_id, "look", ARGUMENTS)
+    ]
+    assert (result.text, result.is_error, answer.text) == ('{"sky":"rain"}', False, "Rain.")
+
+
+@pytest.mark.parametrize("history", [RESPONSES, ANTHROPIC, BEDROCK, GEMINI, OLLAMA, PYDANTIC_AI])
+def test_it_reads_as_the_same_conversation(history):
+    check(history)
+
+
+@pytest.mark.parametrize("history", [RESPONSES, ANTHROPIC, GEMINI, PYDANTIC_AI])
+@pytest.mark.parametrize("provider", ["openai", "openai-chat", "anthropic", "gemini", "bedrock"])
+def test_any_provider_takes_it_from_a_file(server, provider, history):
+    server.script("Yes.")
+    assert Agent(server.model(provider)).invoke("Sure?", history=load_messages(json.dumps(history))).content == "Yes."
+
+
+@pytest.mark.parametrize("form", [None, "messages_to_dict", "convert_to_openai_messages"])
+def test_langchains_messages(form):
+    lc = pytest.importorskip("langchain_core.messages")
+    history = [
+        lc.HumanMessage(["Weather?", {"type": "image", "base64": DATA, "mime_type": "image/png"}]),
+        lc.AIMessage(ANTHROPIC[1]["content"][::2], tool_calls=[{"id": "c", "name": "look", "args": ARGUMENTS}]),
+        lc.ToolMessage('{"sky":"rain"}', tool_call_id="c"),
+        lc.AIMessage("Rain."),
+    ]
+    check(getattr(lc, form)(history) if form else history)
+
+
+@pytest.mark.parametrize("mode", ["python", "json"])
+def test_geminis_own_objects(mode):
+    types = pytest.importorskip("google.genai.types")
+    check([types.Content.model_validate(content).model_dump(mode=mode) for content in GEMINI])
+
+
+def test_a_failed_result_and_the_words_beside_it_are_both_kept():
+    blocks = [{"type": "tool_result", "tool_use_id": "c", "content": "Down.", "is_error": True}, "Try again."]
+    result, words = read_messages([{"role": "user", "content": blocks}])
+    assert (result.text, result.is_error, words.role, words.text) == ("Down.", True, "user", "Try again.")
+
+
+@pytest.mark.parametrize("data", [[{"type": "invoice", "id": 1}], [{"type": "file", "url": "a.txt"}], [{"image": "a"}]])
+def test_a_result_that_only_looks_like_blocks_is_data(data):
+    (result,) = read_messages([{"role": "tool", "tool_call_id": "c", "content": data}])
+    assert json.loads(result.text) == data
+
+
+def test_text_as_the_assistants_api_nests_it():
+    (message,) = read_messages([{"role": "user", "content": [{"type": "text", "text": {"value": "Hi"}}]}])
+    assert message.text == "Hi"
+
+
+def test_an_item_with_no_portable_form_is_named():
+    with pytest.raises(ValueError, match=r"history\[1\].*'web_search_call'.*leave it out"):
+        read_messages([RESPONSES[0], {"type": "web_search_call", "id": "ws_1"}])
