@@ -107,7 +107,7 @@ class _Connection(HTTPConnection):
         # A small request goes in one write, where its headers and its body would each have their own.
         unsent = self._unsent = [] if type(body) is bytes and len(body) <= _SMALL_BODY_BYTES else None
         try:
-            super().request(method, url, body, *args, **options)
+            super().request(method, url + line.query, body, *args, **options)
         finally:
             self._unsent = None
         if unsent:

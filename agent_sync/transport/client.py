@@ -13,7 +13,7 @@ from functools import cache, lru_cache, partial
 from http.client import HTTPException
 from time import monotonic
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import requests
 from requests.structures import CaseInsensitiveDict
@@ -31,6 +31,7 @@ MAX_RESPONSE_BYTES = 256 * 2**20
 NETWORK_ERRORS = (OSError, HTTPError, HTTPException)  # every error of requests is an OSError
 
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
+_QUERY_MARKS = "%/?:@!$&'()*+,;="
 _DRAIN_SECONDS = 0.05
 _NO_TIMEOUT = Timeout(connect=None, read=None)  # the line times the connect, and the watchdog the rest
 
@@ -49,6 +50,8 @@ class Client:
         request.method, request.url, request.body = "POST", url, body
         request.headers = CaseInsensitiveDict(headers)
         request.headers["Content-Length"] = str(len(body))
+        if query := url.partition("?")[2]:
+            line.query = f"?{quote(query, safe=_QUERY_MARKS)}"
         adapter = _adapter(self._origin, self._proxy, self._ca_bundle)
         raw: BaseHTTPResponse = adapter.send_on(line, request, stream=True, timeout=_NO_TIMEOUT).raw
         return raw
@@ -124,7 +127,8 @@ class _OriginAdapter(HangUpAdapter):
         """The pool's TLS context verifies."""
 
     def request_url(self, request: Any, proxies: Any) -> Any:
-        return super().request_url(request, self._proxies) if self._proxies else request.url[self._path_start :]
+        url = super().request_url(request, self._proxies) if self._proxies else request.url[self._path_start :]
+        return url.partition("?")[0]  # the line carries the query
 
     def build_response(self, req: Any, resp: Any) -> requests.Response:
         response = requests.Response()  # without the costly search for cookies

@@ -29,6 +29,8 @@ class Line:
         self.token = CancellationToken(token)
         self.connect_timeout = connect_timeout
         self.on_send = on_send
+        self.query = ""
+        """Added to the path as it is written, since it may hold a key and urllib3 logs the URL that it is given."""
         self._duplicates: list[int] = []
         self._pid = os.getpid()
         self._unsubscribe = self.token.on_cancellation_requested(self._hang_up)

@@ -196,3 +196,11 @@ def test_json_that_is_nested_too_deeply_is_refused(server):
     with pytest.raises(ProviderError):
         server.provider(retry=Retry(max_retries=0)).complete(model="m", messages=HI)
     assert server.provider().complete(model="m", messages=HI).tool_calls[0].invalid_arguments
+
+
+def test_a_key_in_the_query_is_sent_and_never_logged(server, caplog):
+    server.script("Hello")
+    with caplog.at_level("DEBUG"):
+        Agent(server.model(base_url=f"{server.url}/v1?key=sk-secret&by=a b")).invoke("Hi")
+    assert server.requests[0].path.endswith("/chat/completions?key=sk-secret&by=a%20b")
+    assert "/chat/completions" in caplog.text and "sk-secret" not in caplog.text
