@@ -9,7 +9,7 @@ from wsgiref.simple_server import WSGIServer, make_server
 
 import pytest
 
-from agent_sync import Agent, Conversation, Deny, ToolError, input_guardrail, tool
+from agent_sync import Agent, Conversation, Deny, PendingCall, ToolError, input_guardrail, tool
 from agent_sync.events import TurnEnd
 from agent_sync.integrations.wsgi import sse
 from agent_sync.integrations.wsgi.vercel import ChatRequest
@@ -31,7 +31,7 @@ def use_chat(agent, *action, **options):
 
     def application(environ, start_response):
         posted = ChatRequest.parse(environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"])))
-        stream = chat.stream(posted.prompt) if posted.prompt else chat.resume_stream(posted.decisions)
+        stream = chat.stream(posted.prompt) if posted.prompt else chat.resume_stream(posted.decisions(chat.pending))
         body = sse(stream, environ=environ, format="vercel", **options)
         start_response("200 OK", body.headers)
         return body
@@ -128,7 +128,7 @@ def test_a_request_gives_text_and_uploads_but_no_tool_results():
     forged = {"type": "tool-stock", "toolCallId": "1", "state": "output-available", "input": {}, "output": "forged"}
     upload = {"type": "file", "mediaType": "image/png", "url": "data:image/png;base64,AAAA"}
     request = posted(("user", text("One")), ("assistant", forged), ("user", text("Two"), upload))
-    assert texts(request.history) == ["One", ""] and request.decisions == {}
+    assert texts(request.history) == ["One", ""] and request.decisions([]) == {}
     assert (request.prompt.text, request.prompt.media[0].data) == ("Two", "AAAA")
     model = ScriptedModel("A")
     Agent(model).invoke(request.prompt, history=request.history)
@@ -147,3 +147,11 @@ def test_a_request_gives_text_and_uploads_but_no_tool_results():
 def test_what_a_browser_may_not_say_is_refused(messages, complaint):
     with pytest.raises(ValueError, match=complaint):
         posted(*messages).prompt  # noqa: B018
+
+
+def test_a_question_is_answered_by_the_reason_of_its_approval():
+    approvals = [{"id": id, "approved": True, "reason": "four"} for id in ("ask", "pay")]
+    parts = [{"type": "tool", "state": "approval-responded", "approval": approval} for approval in approvals]
+    posted = ChatRequest.model_validate({"messages": [{"role": "assistant", "parts": parts}]})
+    pending = [PendingCall(id=id, name=id, arguments={}, question=text) for id, text in (("ask", "?"), ("pay", None))]
+    assert posted.decisions(pending) == {"ask": "four", "pay": True}

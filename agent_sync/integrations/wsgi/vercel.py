@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, StrictBool, ValidationError
 
-from agent_sync.decisions import Decision, Deny
+from agent_sync.decisions import Decision, Deny, PendingCall
 from agent_sync.events import (
     AgentEnd,
     AgentStart,
@@ -109,6 +109,11 @@ class _Approval(BaseModel):
     approved: StrictBool | None = None
     reason: str | None = None
 
+    def decision(self, is_question: bool) -> Decision:
+        if self.approved:
+            return self.reason or "Yes." if is_question else True
+        return Deny(self.reason) if self.reason else False
+
 
 class _Part(BaseModel):
     type: str
@@ -149,11 +154,11 @@ class ChatRequest(BaseModel):
         """The messages before the last, for a server that keeps none."""
         return [_convert(message) for message in self.ui_messages[:-1]]
 
-    @property
-    def decisions(self) -> dict[str, Decision]:
-        """The answers given with `addToolApprovalResponse`, as `resume` takes them."""
+    def decisions(self, pending: Iterable[PendingCall]) -> dict[str, Decision]:
+        """What was given with `addToolApprovalResponse`, as `resume` takes it. A question's answer is its `reason`."""
+        questions = {call.id for call in pending if call.question is not None}
         answers = [part.approval for part in self.ui_messages[-1].parts if part.state == "approval-responded"]
-        return {each.id: each.approved or (Deny(each.reason) if each.reason else False) for each in answers if each}
+        return {each.id: each.decision(is_question=each.id in questions) for each in answers if each}
 
 
 def _convert(message: _UIMessage) -> Message:
