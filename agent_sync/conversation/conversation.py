@@ -230,5 +230,13 @@ class Conversation(Generic[OutputT]):
         finally:
             if hold:
                 hold.release()
-                if hold.run.result is None:  # an interrupt came before the loop had begun
-                    self._hold = None
+            if hold is None or hold.run.result is None:
+                self._clear_up(hold)
+
+    def _clear_up(self, hold: Hold | None) -> None:
+        """The loop never began. An interrupt may have come just after a pause was claimed."""
+        with self._lock:
+            if self._hold is hold:
+                self._hold = None
+            if not (self._hold and self._hold.is_active):
+                self._state.mend()

@@ -25,13 +25,18 @@ class State:
         self._sealed: tuple[SavedPause | None, str | None] = (None, None)
 
     def load(self) -> None:
-        """Take what the store has. A call whose writer died before its result gets "outcome unknown"."""
+        """Take what the store has."""
         if self._stored:
-            messages, self.pause = self._stored.read()
-            mended = mend(messages)
-            self.messages = messages if len(mended) == len(messages) else mended
-            self._saved, self._is_saved = shared_length(messages, self.messages), True
+            self.messages, self.pause = self._stored.read()
+            self._saved, self._is_saved = len(self.messages), True
+            self.mend()
             self.checkpoint()  # seals it
+
+    def mend(self) -> None:
+        """Answer the calls of a run that never ended. The store gets that with the next change."""
+        mended = mend(self.messages)
+        if len(mended) != len(self.messages):
+            self._saved, self.messages = min(self._saved, shared_length(self.messages, mended)), mended
 
     def check(self) -> None:
         """Raise `ConversationConflictError` if the store has moved on."""

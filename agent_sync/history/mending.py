@@ -10,6 +10,7 @@ from agent_sync.messages import AssistantMessage, Message, ToolCall, ToolResultM
 
 OUTCOME_UNKNOWN = "Outcome unknown: no result was recorded for this call, so it may or may not have taken effect."
 WAITING = "This call is waiting for the user's decision, and has not been carried out."
+WAITING_PART_WAY = "This call is waiting for the user's decision. It had begun, so part of its work may be done."
 NO_OUTPUT = "(no output)"
 
 
@@ -45,7 +46,8 @@ def mend(messages: Iterable[Message], ids: CallIds | None = None) -> list[Messag
     for message in messages:
         if message.role == "tool":
             if queue := waiting.get(message.tool_call_id):
-                place = queue[0] if message.text == WAITING else queue.popleft()  # the real result may follow a pause
+                is_stand_in = message.text in (WAITING, WAITING_PART_WAY)  # the real result may follow it
+                place = queue[0] if is_stand_in else queue.popleft()
                 call_id = places[place].id
                 mended[place] = message if call_id == message.tool_call_id else message.replace(tool_call_id=call_id)
         elif message.role == "assistant" and message.tool_calls:

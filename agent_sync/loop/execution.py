@@ -11,13 +11,14 @@ from agent_sync.cancellation.token import CancellationToken, ambient_token
 from agent_sync.decisions import Deny, Pause
 from agent_sync.errors import AbortError, ToolError
 from agent_sync.events import Event
-from agent_sync.history.mending import WAITING
+from agent_sync.history.mending import WAITING, WAITING_PART_WAY
 from agent_sync.log import log
 from agent_sync.loop.admission import judge, validate
 from agent_sync.loop.run import Run, Steps, current_run
 from agent_sync.messages import ToolCall, ToolResultMessage
 from agent_sync.tools.context import ToolContext
-from agent_sync.tools.tool import Tool, result_of
+from agent_sync.tools.results import result_of
+from agent_sync.tools.tool import Tool
 
 NOT_RUN = "The tool did not run, because the run stopped first."
 STILL_RUNNING = (
@@ -32,7 +33,9 @@ class Execution:
 
     def __init__(self, run: Run, call: ToolCall) -> None:
         self.run, self.call = run, call
-        self.result = self._error(NOT_RUN)
+        resumed = run.resumed.get(call.id)
+        self._has_begun = resumed is not None and resumed.saved is not None  # before the pause
+        self.result = self._error(INTERRUPTED if self._has_begun else NOT_RUN)
         self.tool: Tool | None = None
         self.pause: Pause | None = None
         self.gives_up_at = inf
@@ -46,6 +49,13 @@ class Execution:
     def assume(self, text: str) -> None:
         """Make `result` an error that says where the call stands."""
         self.result = self._error(text)
+
+    def leave_undone(self, *, waiting: bool) -> None:
+        """Make `result` say that the call has not finished. One that paused itself may have acted first."""
+        if waiting:
+            self.assume(WAITING_PART_WAY if self._has_begun else WAITING)
+        else:
+            self.assume(INTERRUPTED if self._has_begun else NOT_RUN)
 
     def admit(self) -> None:
         """Set `tool` if the call may run; otherwise set `pause`, or a `result` that says why not."""
@@ -88,7 +98,7 @@ class Execution:
             self._failures.insert(0, raised)
             self._output = self._error(INTERRUPTED)
         elif pause := ctx.unanswered or (raised if isinstance(raised, Pause) else None):
-            self.pause, self._output = pause, None
+            self.pause, self._output, self._has_begun = pause, None, True
         elif raised is not None:
             self._output = self._explain(raised, token)
         del raised  # its traceback holds this frame, and the cycle would keep a child's whole run alive
@@ -100,8 +110,7 @@ class Execution:
         for failure in failures:
             run.fail(failure)
         if output is None:
-            self.assume(WAITING if self.pause else NOT_RUN)
-            return
+            return self.leave_undone(waiting=self.pause is not None)
         self.assume(INTERRUPTED if output.text is INTERRUPTED else WITHHELD)
         if failures:
             return

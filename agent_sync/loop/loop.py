@@ -21,7 +21,7 @@ def run_loop(run: Run) -> Steps:
     yield
     run.check("loop", budgets=False)  # a budget never loses the prompt
     run.check("before_guardrails", budgets=False)
-    run.screen(run.prompts)
+    run.screen([*run.prompts, *_answers(run)])
     run.open_turn()
     for prompt in run.prompts:
         run.commit(prompt)
@@ -44,6 +44,12 @@ def _begin(run: Run) -> None:
         run.emit(AgentStart(run.id))
     for hook in run.hooks["session_start"]:
         run.call(hook, run)
+
+
+def _answers(run: Run) -> list[UserMessage]:
+    """What a person typed in answer to `ctx.ask`."""
+    decisions = (decision for each in run.resumed.values() for decision in each.decisions.values())
+    return [UserMessage.trusted(text=decision) for decision in decisions if isinstance(decision, str)]
 
 
 def _take_turn(run: Run) -> Generator[None, None, bool]:

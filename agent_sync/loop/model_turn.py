@@ -19,7 +19,7 @@ from agent_sync.providers.model import ModelRequest
 
 def prepare_request(run: Run, *, allow_tools: bool) -> ModelRequest:
     """What the model is asked in this turn."""
-    messages = shape_context(run, run.messages) + run.feedback
+    messages = outgoing(shape_context(run, run.messages), run.limits.max_tool_result_chars) + run.feedback
     return ModelRequest(messages, run.instructions, run.tools, allow_tools, run.output_schema)
 
 
@@ -32,9 +32,7 @@ def shape_context(run: Run, messages: list[Message]) -> list[Message]:
                 messages = run.call(read_messages, changed, f"{name}()")
             run.token.raise_if_cancelled()
     # A plugin may have cut between a call and its result, and resumed calls are answered out of order.
-    if messages is not run.messages or run.resumed:
-        messages = mend(messages)
-    return outgoing(messages, run.limits.max_tool_result_chars)
+    return mend(messages) if messages is not run.messages or run.resumed else messages
 
 
 def call_model(run: Run, request: ModelRequest) -> Generator[None, None, AssistantMessage | None]:
@@ -56,7 +54,7 @@ def call_model(run: Run, request: ModelRequest) -> Generator[None, None, Assista
                 keep_text(chunk.text)
                 emit(MessageUpdate(chunk.text))
             elif chunk is not None:
-                answer.add(chunk)
+                run.call(answer.add, chunk)
                 _announce(run, chunk)
             yield
     if call.error is not None:

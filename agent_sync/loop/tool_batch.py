@@ -13,8 +13,7 @@ from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.cancellation.workers import spawn
 from agent_sync.events import Event, ToolExecutionEnd, ToolExecutionStart
-from agent_sync.history.mending import WAITING
-from agent_sync.loop.execution import INTERRUPTED, NOT_RUN, STILL_RUNNING, Execution
+from agent_sync.loop.execution import INTERRUPTED, STILL_RUNNING, Execution
 from agent_sync.loop.run import Run, Steps
 from agent_sync.messages import ToolCall
 from agent_sync.tools.tool import Tool
@@ -65,8 +64,8 @@ class ToolBatch:
         self._handle_waiting()
         self._on_workers.clear()
         for execution in self._executions:
-            if execution.pause:  # one that was announced paused itself, and may have acted first
-                execution.assume(WAITING if pausing else INTERRUPTED if execution.is_announced else NOT_RUN)
+            if execution.pause:
+                execution.leave_undone(waiting=pausing)
             self._finish(execution)
         # Stand-ins for paused calls come last, so that a resumed run replaces only the end of the transcript.
         for execution in self.paused:

@@ -11,13 +11,12 @@ from agent_sync.errors import ContextOverflowError
 from agent_sync.events import Event
 from agent_sync.history.mending import outgoing
 from agent_sync.log import log
-from agent_sync.loop.model_turn import shape_context
 from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run, Steps
 from agent_sync.messages import AssistantMessage, Message
 from agent_sync.plugins.past_calls import past_calls
 from agent_sync.plugins.planning import plan_as_text
-from agent_sync.plugins.recall import list_calls, read_tool_result
+from agent_sync.plugins.recall import list_calls, read_tool_result, uncompacted
 from agent_sync.plugins.summarising import Summariser
 from agent_sync.plugins.summary_view import View, begins_turn, summary_message, view_of
 from agent_sync.providers.estimate import estimate_messages, estimate_request
@@ -46,7 +45,6 @@ class _Progress:
     retry_at: int = 0
     overflow: Exception | None = None  # until a summary has answered it
     has_overflowed: bool = False  # until the model has answered
-    is_summarising: bool = False
 
 
 class Compaction(Plugin):
@@ -79,9 +77,9 @@ class Compaction(Plugin):
                 raise overflow
 
     def transform_context(self, run: Run, messages: list[Message]) -> list[Message]:
-        state: _Progress = run.state[self]
-        if state.is_summarising:
+        if uncompacted in run.state:
             return messages
+        state: _Progress = run.state[self]
         state.view = view_of(messages, state.view, self._share)
         return state.view.head + state.view.tail
 
@@ -105,9 +103,8 @@ class Compaction(Plugin):
         old: list[Message] = [message for message in view.head + view.tail[:cut] if message.role != "system"]
         words = min(max(min(size, self.at_tokens) // 16, 100), 1500)
         summariser = Summariser(run, self.model or run.model, words, is_last_resort=state.has_overflowed)
-        state.is_summarising = True
         try:
-            old = shape_context(run, old)  # what other plugins hide from the model, they hide from this call too
+            old = _sent(run, uncompacted(run, old))
             text = yield from summariser.summarise(old)
         except Exception as error:
             if run.must_propagate(error) or run.token.is_cancellation_requested:
@@ -115,8 +112,6 @@ class Compaction(Plugin):
             log.warning("The summary failed, so the history is sent as it is", exc_info=error)
             state.retry_at = size + self._share
             return False
-        finally:
-            state.is_summarising = False
         state.retry_at = 0
         run.commit(summary_message(_PREFACE + text + self._reminders(run, old), view.tail[cut:]))
         run.emit(Compacted(cut, size, summariser.usage.input_tokens, summariser.usage.output_tokens))

@@ -16,7 +16,7 @@ from agent_sync.loop.emitter import needs_no_deltas
 from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run
 from agent_sync.messages import AssistantMessage
-from agent_sync.tools.signature import UntitledSchema, describe_problems
+from agent_sync.tools.signature import UntitledSchema, describe_problems, why_no_schema
 
 _LONGEST_ECHO = 4000
 _REPARSE_GROWTH = 64  # a partial answer is parsed again once it has grown by 1/64, which keeps the cost linear
@@ -46,7 +46,7 @@ class TypedOutput(Plugin):
             self._adapter: TypeAdapter[Any] = TypeAdapter(output_type)
             schema = self._adapter.json_schema(schema_generator=UntitledSchema)
         except Exception as error:
-            raise TypeError(f"{output_type!r} cannot be an output_type; use a type that JSON can express.") from error
+            raise TypeError(f"{output_type!r} cannot be an output_type{why_no_schema(error)}") from error
         if "$ref" in schema:  # a recursive model
             schema = schema["$defs"][schema["$ref"].rpartition("/")[2]] | {"$defs": schema["$defs"]}
         # Providers want an object with named properties at the root.
@@ -89,6 +89,7 @@ class TypedOutput(Plugin):
                 f"You answered:\n{message.text[:_LONGEST_ECHO]}\n\nThat is not valid ({problems})."
                 " Answer again, with only JSON that matches the schema."
             )
+        run.state[self] = 0  # a follow-up's answer has its own tries
         return None
 
     def parse(self, text: str) -> Any:
@@ -98,9 +99,12 @@ class TypedOutput(Plugin):
             return self._adapter.validate_json(text)
         try:
             return self._envelope.validate_json(text).value
-        except ValidationError:
-            with suppress(ValidationError):  # a server with no schema mode may leave the envelope out
-                return self._adapter.validate_json(text)
+        except ValidationError as error:
+            first = error.errors()[0]
+            # A server with no schema mode may leave the envelope out; one that is there must not pass as the value.
+            if not first["loc"] or (first["type"], first["loc"]) == ("missing", ("value",)):
+                with suppress(ValidationError):
+                    return self._adapter.validate_json(text)
             raise
 
     def _extend(self, run: Run, draft: _Draft, text: str) -> None:

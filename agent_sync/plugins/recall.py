@@ -10,8 +10,9 @@ from pydantic import Field
 
 from agent_sync.errors import ToolError
 from agent_sync.jsontext import encode_json
-from agent_sync.loop.run import current_run
-from agent_sync.messages import Media, ToolCall
+from agent_sync.loop.model_turn import shape_context
+from agent_sync.loop.run import Run, current_run
+from agent_sync.messages import Media, Message, ToolCall
 from agent_sync.plugins.past_calls import past_calls
 from agent_sync.tools.tool import tool
 
@@ -31,9 +32,10 @@ def read_tool_result(call_id: str, offset: Annotated[int, Field(ge=0)] = 0) -> l
     """
     run = current_run.get()
     assert run is not None
-    result = next((result for call, result in past_calls(run.messages) if call.id == call_id), None)
+    messages = uncompacted(run, run.messages)
+    result = next((result for call, result in past_calls(messages) if call.id == call_id), None)
     if result is None:
-        calls = (call for call, _ in past_calls(run.messages) if call.name != read_tool_result.name)
+        calls = (call for call, _ in past_calls(messages) if call.name != read_tool_result.name)
         matches = list_calls((call for call in calls if call_id.lower() in as_text(call).lower()), _MOST_LISTED)
         raise ToolError(f"No call has that id. Calls that mention it, newest first:\n{matches or '(none)'}")
     size = len(result.text)
@@ -44,6 +46,15 @@ def read_tool_result(call_id: str, offset: Annotated[int, Field(ge=0)] = 0) -> l
     end = offset + max(1, min(_PAGE_CHARS, room))
     page = result.text[offset:end] + (f"\n[Go on with offset={end}, of {size}.]" if end < size else "")
     return [page, *result.media] if result.media and not offset else page
+
+
+def uncompacted(run: Run, messages: list[Message]) -> list[Message]:
+    """As every plugin but `Compaction` shapes them, so that what those hide from the model stays hidden."""
+    run.state[uncompacted] = True
+    try:
+        return shape_context(run, messages)
+    finally:
+        del run.state[uncompacted]
 
 
 def as_text(call: ToolCall) -> str:

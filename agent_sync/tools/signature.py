@@ -65,15 +65,14 @@ class Signature:
             for note in getattr(annotation, "__metadata__", ()):
                 if isinstance(note, str):
                     described[parameter.name] = note
-            if default is None and isinstance(annotation, type) and annotation is not Any:
+            if default is None and annotation is not Any and typing.get_origin(annotation) is not Annotated:
                 annotation = typing.Optional[annotation]  # noqa: UP045 - not every annotation has `|`
             model_fields[key] = (Annotated[annotation, Field(alias=parameter.name)], default)
         try:
             self._model = create_model(name, __config__=_STRICT, **model_fields)
             self.schema: dict[str, Any] = self._model.model_json_schema(schema_generator=UntitledSchema)
         except Exception as error:
-            cause = str(error).partition("\n")[0].partition(". ")[0]
-            raise TypeError(f"{name} cannot be a tool ({cause}); use types that JSON can express.") from error
+            raise TypeError(f"{name} cannot be a tool{why_no_schema(error)}") from error
         del self.schema["title"]
         for key, text in described.items():
             if text and key in self.schema["properties"]:
@@ -106,6 +105,14 @@ def signature_of(function: Callable[..., Any], name: str) -> Signature:
     forms = _known.setdefault(plain, {})
     is_bound = plain is not function
     return forms.get(is_bound) or forms.setdefault(is_bound, Signature(function, name))
+
+
+def why_no_schema(error: Exception) -> str:
+    """The end of a sentence that refuses a type."""
+    if getattr(error, "code", None) == "typed-dict-version":
+        return "; before Python 3.12, pydantic needs TypedDict to be imported from typing_extensions."
+    cause = str(error).partition("\n")[0].partition(". ")[0]
+    return f" ({cause}); use types that JSON can express."
 
 
 def describe_problems(error: ValidationError) -> str:

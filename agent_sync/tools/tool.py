@@ -5,19 +5,16 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import os
 import re
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, Generic, ParamSpec, TypeVar, overload
-
-from pydantic_core import to_json, to_jsonable_python
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from agent_sync.checks import check_seconds, listed
-from agent_sync.jsontext import encode_json_leniently, well_formed
-from agent_sync.messages import Media, ToolCall, ToolResultMessage, join_parts
+from agent_sync.messages import ToolCall
 from agent_sync.tools.context import ToolContext
 
 P = ParamSpec("P")
+Q = ParamSpec("Q")
 R = TypeVar("R")
 
 Approval = bool | Callable[[ToolCall], bool]
@@ -74,6 +71,9 @@ class FunctionTool(Tool, Generic[P, R]):
         if not callable(function):
             raise TypeError(f"{function!r} cannot be a tool; pass a function, and any options by keyword.")
         named = function.func if isinstance(function, functools.partial) else function
+        if inner := _tool_within(function):  # wrapping a tool must never drop its approval
+            name, description = name or inner.name, description or inner.description
+            options = {key: getattr(inner, key) for key in ("parallel", "timeout", "needs_approval")} | options
         name = name or getattr(named, "__name__", type(named).__name__)
         functools.update_wrapper(self, function, updated=())
         self.function = function
@@ -82,6 +82,17 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> FunctionTool[P, R]: ...
+
+    @overload
+    def __get__(
+        self: FunctionTool[Concatenate[Any, Q], R], instance: object, owner: type | None = None
+    ) -> FunctionTool[Q, R]: ...
+
+    @overload
+    def __get__(self, instance: object, owner: type | None = None) -> FunctionTool[..., R]: ...
 
     def __get__(self, instance: object, owner: type | None = None) -> FunctionTool[..., R]:
         if instance is None or not self.lacks_instance:
@@ -105,6 +116,12 @@ class FunctionTool(Tool, Generic[P, R]):
             value.close()
             raise TypeError(f"{self.name} cannot be a tool because it is async; use a plain def.")
         return value
+
+
+def _tool_within(function: Any) -> Tool | None:
+    while function is not None and not isinstance(function, Tool):
+        function = function.func if isinstance(function, functools.partial) else getattr(function, "__wrapped__", None)
+    return function
 
 
 ToolLike = Tool | Callable[..., Any]
@@ -154,36 +171,3 @@ def as_tools(items: Iterable[ToolLike]) -> tuple[Tool, ...]:
             raise ValueError(f"Two tools are named {made.name!r}; rename one with @tool(name=).")
         tools[made.name] = made
     return tuple(tools.values())
-
-
-def result_of(call: ToolCall, value: Any) -> ToolResultMessage:
-    """The message for what a tool returned."""
-    parts = value if isinstance(value, (list, tuple)) else [value]
-    if any(type(part) is Media for part in parts):
-        text, media = join_parts([part if isinstance(part, Media) else _as_text(part) for part in parts])
-    else:
-        text, media = _as_text(value), ()
-    return ToolResultMessage.trusted(tool_call_id=call.id, tool_name=call.name, text=text, media=media)
-
-
-def _as_text(value: Any) -> str:
-    if value is None:
-        return ""
-    if isinstance(value, str):
-        return well_formed(str.__str__(value))  # of a str enum, its value
-    try:
-        return to_json(value, fallback=_simplify).decode()
-    except ValueError:  # it holds bytes or a file name that are not UTF-8
-        return encode_json_leniently(value, _simplify_bytes)
-
-
-def _simplify_bytes(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return to_jsonable_python(value, bytes_mode="base64", fallback=_simplify)
-
-
-def _simplify(value: Any) -> Any:
-    if hasattr(value, "keys"):
-        return {key: value[key] for key in value.keys()}  # noqa: SIM118 - a database row iterates over its values
-    return list(value) if isinstance(value, Iterable) else str(value)

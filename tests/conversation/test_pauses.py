@@ -5,8 +5,10 @@ import pytest
 
 from agent_sync import (
     Agent,
+    Conversation,
     ConversationConflictError,
     Deny,
+    MemoryStore,
     RunError,
     ToolContext,
     deny_pattern,
@@ -16,6 +18,7 @@ from agent_sync import (
 from agent_sync.testing import ScriptedModel, call, say
 from agent_sync.testing.invariants import check_run
 from tests.conversation.support import FaultyStore, texts
+from tests.support import raises
 
 WAYS = {
     "blocking": lambda chat, *decisions, **options: chat.resume(*decisions, **options),
@@ -176,3 +179,14 @@ def test_masking_arguments_for_display_does_not_change_what_is_approved(server, 
     for shown in (pending, chat.pending[0], chat.messages[1].tool_calls[0]):
         shown.arguments["card"]["number"] = "****"
     assert chat.resume({pending.id: True}).new_messages[0].text == "4242"
+
+
+def test_an_interrupt_just_after_the_pause_is_claimed_leaves_the_transcript_sendable(monkeypatch):
+    agent = Agent(ScriptedModel(call("pay"), "Hello"), tools=[tool(lambda: None, name="pay", needs_approval=True)])
+    chat = Conversation(agent, store=(store := MemoryStore()))
+    decisions = {chat.prompt("Go").pending[0].id: True}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("agent_sync.conversation.hold.Hold.take", raises(KeyboardInterrupt()))
+        chat.resume(decisions)
+    assert chat.messages[-1].text.startswith("Outcome unknown")
+    assert chat.prompt("Hi").messages == Conversation(agent, store=store, id=chat.id).messages

@@ -3,7 +3,19 @@ from pathlib import Path
 
 import pytest
 
-from agent_sync import Agent, CancellationToken, Deny, Limits, Pause, RunError, StoredDataError, ToolContext, tool
+from agent_sync import (
+    Agent,
+    CancellationToken,
+    Deny,
+    Limits,
+    Pause,
+    RunError,
+    StoredDataError,
+    ToolContext,
+    deny_pattern,
+    input_guardrail,
+    tool,
+)
 from agent_sync.testing import ScriptedModel, call, say
 from agent_sync.testing.invariants import check_run
 from tests.support import hooks, python, results, texts
@@ -173,3 +185,22 @@ def test_a_cancelled_run_leaves_no_question_waiting():
     agent = Agent(ScriptedModel(say(calls=[("ask", {}), ("stop", {})])), tools=[ask, stop])
     result = agent.invoke("Go", cancellation_token=token)
     assert result.cancelled and not any("waiting" in text for text in texts(result.messages))
+
+
+def test_a_sub_agent_that_acted_before_its_pause_is_never_said_not_to_have_run():
+    child, ran = clerk(BOTH)
+    agent = Agent(ScriptedModel(call("agent", task="Refund")), tools=[child.as_tool()])
+    paused = agent.invoke("Go")
+    assert ran == [5] and "part of its work may be done" in results(paused)[0].text
+    cancelled = agent.resume(paused.checkpoint, {paused.pending[0].id: True}, cancellation_token=lambda: True)
+    assert results(cancelled)[0].text.startswith("Outcome unknown")
+
+
+def test_an_answer_passes_the_input_guardrails():
+    def ask(ctx: ToolContext) -> str:
+        return ctx.ask("Which?")
+
+    agent = Agent(ScriptedModel(call("ask")), tools=[ask], guardrails=[input_guardrail(deny_pattern("secret"))])
+    paused = agent.invoke("Go")
+    result = agent.resume(paused.checkpoint, {paused.pending[0].id: "The secret one"})
+    assert result.blocked and "secret" not in "".join(texts(result.messages))

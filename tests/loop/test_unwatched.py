@@ -56,10 +56,11 @@ def test_an_interrupt_keeps_the_text():
     assert caught.value.agent_result.content == "Hel"
 
 
-def test_a_chunk_that_cannot_be_collected_fails_the_run():
+@pytest.mark.parametrize("options", [{}, {"on_stream": id}])
+def test_a_chunk_that_cannot_be_collected_fails_the_run_whether_or_not_it_is_watched(options):
     model = Yielding(lambda request, token: [TextDelta("Hel"), ToolCallDelta(0, name=None)])
     with pytest.raises(RunError) as caught:
-        Agent(model).invoke("Hi")
+        Agent(model).invoke("Hi", **options)
     assert isinstance(caught.value.__cause__, TypeError) and caught.value.result.content == "Hel"
 
 

@@ -1,12 +1,14 @@
 import dataclasses
 import json
 import socket
+import sys
+import typing
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel
 
-from agent_sync import Agent, Limits, OutputValidationError, RunError, deny_pattern, output_guardrail
+from agent_sync import Agent, Conversation, Limits, OutputValidationError, RunError, deny_pattern, output_guardrail
 from agent_sync.testing import ScriptedModel, call, say
 from tests.support import texts
 
@@ -34,7 +36,7 @@ class Point:
         (list[int], '{"value": [1, 2]}', [1, 2]),
         (list[int], "[1, 2]", [1, 2]),
         (dict[str, int], '{"value": {"a": 1}}', {"a": 1}),
-        (dict[str, int], '{"value": 1, "b": 2}', {"value": 1, "b": 2}),
+        (dict[str, int], '{"a": 1, "b": 2}', {"a": 1, "b": 2}),
         (Literal["yes", "no"], '{"value": "no"}', "no"),
         (Point | None, '{"value": null}', None),
         (None, "Plain text", "Plain text"),
@@ -94,3 +96,25 @@ def test_a_blocked_answer_leaves_no_value_behind():
     agent = Agent(ScriptedModel('{"x": 4111}'), output_type=Point, guardrails=[output_guardrail(deny_pattern("4111"))])
     events = [event.to_dict() for event in agent.stream("Go")]
     assert events[-1]["result"]["extras"] == {} and "partial_output" not in [event["type"] for event in events]
+
+
+class Filter(BaseModel):
+    max_price: int | None = None
+
+
+def test_an_envelope_with_a_wrong_value_is_not_taken_for_the_value():
+    model = ScriptedModel('{"value": {"max_price": "cheap"}}', '{"max_price": 5}')
+    assert Agent(model, output_type=Filter | None).invoke("Go").output == Filter(max_price=5)
+
+
+def test_each_follow_up_has_its_own_tries():
+    chat = Conversation(Agent(ScriptedModel(*["bad", "{}"] * 3), output_type=Filter))
+    chat.follow_up("2")
+    chat.follow_up("3")
+    assert chat.prompt("1").output == Filter()
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="pydantic takes it")
+def test_the_standard_typed_dict_is_refused_with_its_cure():
+    with pytest.raises(TypeError, match="typing_extensions"):
+        Agent(ScriptedModel(), output_type=typing.TypedDict("Point", {"x": int}))

@@ -276,3 +276,21 @@ def test_a_result_whose_id_is_forgotten_can_be_found_by_its_arguments():
     calls = say(calls=[("page", {"n": 77}), ("page", {"n": 88})])
     agent = smart(calls, call("read_tool_result", call_id='"n":77'), fetch_listed, tools=[page])
     assert results(agent.invoke("Go"))[-1].text == page(77)
+
+
+def test_a_result_that_a_plugin_hides_cannot_be_read_back():
+    class Redact(Plugin):
+        def transform_context(self, run, messages):
+            return [m.replace(text="Hidden.") if getattr(m, "tool_name", "") == "record" else m for m in messages]
+
+    def record() -> str:
+        return "secret"
+
+    def recall(request):
+        return call("read_tool_result", call_id=request.messages[1].tool_calls[0].id)
+
+    def reply(request):
+        return {1: call("record"), 5: "Done."}.get(len(request.messages)) or recall(request)
+
+    result = create_smart_agent(ScriptedModel(reply), tools=[record], plugins=[Redact()]).invoke("Go")
+    assert result.messages[4].text == "Hidden."

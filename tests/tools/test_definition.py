@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import collections
 import dataclasses
 import datetime
 import decimal
@@ -17,7 +18,7 @@ from pydantic import BaseModel, Field
 from agent_sync import Agent, Media, ToolCall, ToolContext, ToolError, tool
 from agent_sync.testing import ScriptedModel, call
 from agent_sync.tools.docstring import read_docstring
-from agent_sync.tools.tool import result_of
+from agent_sync.tools.results import result_of
 from tests.support import results
 
 
@@ -169,3 +170,34 @@ def test_signatures_as_people_write_them(server):
 def test_an_async_function_that_a_decorator_hides_does_not_pass_for_a_success():
     hidden = functools.wraps(waits)(lambda: waits())
     assert results(Agent(ScriptedModel(call("waits"), "Done."), tools=[hidden]).invoke("Go"))[0].is_error
+
+
+@tool(name="give_back", needs_approval=True, timeout=5, parallel=True)
+def refund(user: str, to: Address) -> None:
+    """Refund."""
+
+
+@functools.wraps(refund)
+def logged_refund(*arguments, **keywords):
+    return refund(*arguments, **keywords)
+
+
+@pytest.mark.parametrize("wrapped", [functools.partial(refund, user="ann"), logged_refund, tool(refund, timeout=5)])
+def test_a_wrapped_tool_keeps_its_options(wrapped):
+    (made,) = Agent(ScriptedModel(), tools=[wrapped]).tools
+    assert (made.name, made.description) == ("give_back", "Refund.")
+    assert (made.needs_approval, made.timeout, made.parallel) == (True, 5, True)
+    assert not tool(wrapped, needs_approval=False).needs_approval
+
+
+def test_none_is_accepted_wherever_it_is_the_default():
+    def search(tags: list[str] = None) -> None: ...  # noqa: RUF013
+
+    assert tool(search).validate({"tags": None}) == {"tags": None}
+
+
+def test_named_tuples_keep_their_names_and_media_in_data_is_attached():
+    point, chart = collections.namedtuple("Point", "lat lon"), Media.from_bytes(b"PNG", "image/png")
+    result = result_of(ToolCall(id="c", name="f", arguments={}), {"at": [point(1, 2)], "chart": chart})
+    assert result.text == '{"at":[{"lat":1,"lon":2}],"chart":"(attachment 1)"}'
+    assert [media.data for media in result.media] == [chart.data]

@@ -189,3 +189,34 @@ def test_a_newcomers_mistakes_are_named(alias):
     call_command("migrate", "agent_sync", "zero", database=alias, verbosity=0)
     with pytest.raises(ImproperlyConfigured, match="manage.py migrate"):
         Conversation(agent, store=DjangoStore(alias), id="chat")
+
+
+def test_form_errors_and_lazy_text_reach_the_model_as_text(django_project):
+    from django import forms
+    from django.utils.translation import gettext_lazy
+
+    class Form(forms.Form):
+        age = forms.IntegerField()
+
+    values = iter([Form({}).errors, gettext_lazy("Saved"), [gettext_lazy("Paid")]])
+    model = ScriptedModel(say(calls=[("save", {})] * 3), "Done")
+    result = Agent(model, tools=[tool(lambda: next(values), name="save")]).invoke("Go")
+    assert texts(results(result)) == ['{"age":["This field is required."]}', "Saved", '["Paid"]']
+
+
+@pytest.mark.parametrize("then", ["pause", "clash"])
+def test_what_a_sub_agent_has_written_stands_whatever_follows(store, then):
+    from agent_sync.integrations.django.models import StoredConversation
+
+    def order() -> None:
+        store.write("order", None, "head", 0, [])
+
+    def clash() -> None:
+        StoredConversation.objects.using(store.using).first().save(force_insert=True)
+
+    tools = [order, clash, tool(lambda: None, name="pause", needs_approval=True)]
+    clerk = Agent(ScriptedModel(call("order"), call(then), "Done"), name="clerk", tools=tools)
+    agent = Agent(ScriptedModel(call("clerk", task="Buy"), "Done"), tools=[clerk.as_tool()], plugins=[DatabasePlugin()])
+    with transaction.atomic(store.using):
+        agent.invoke("Go")
+    assert store.ids() == ["order"]

@@ -11,6 +11,7 @@ from django.db import InternalError, connections, transaction
 from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run
 from agent_sync.messages import ToolCall
+from agent_sync.plugins.subagents import SubAgentTool
 from agent_sync.result import RunResult
 from agent_sync.worker_connections import close_worker_connections
 
@@ -21,11 +22,17 @@ class DatabasePlugin(Plugin):
     It also closes the connections that a `parallel=True` tool, or a run under `start`, opened on a worker.
     """
 
+    def child_start(self, run: Run, child: Run) -> None:
+        if not any(isinstance(plugin, DatabasePlugin) for plugin in child.config.plugins):
+            child.add_plugin(self)
+
     @contextmanager
     def around_tool(self, run: Run, call: ToolCall) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(close_worker_connections)
-            for connection in connections.all(initialized_only=True):
+            # A sub-agent's tools each have their own; one round them all would undo those that had finished.
+            is_delegation = isinstance(run.find_tool(call.name), SubAgentTool)
+            for connection in () if is_delegation else connections.all(initialized_only=True):
                 if connection.in_atomic_block:  # otherwise a slow tool would hold a transaction that nobody asked for
                     stack.enter_context(_savepoint(connection.alias))
             yield
