@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from pydantic import ValidationError
 
+from agent_sync.history import blocks
 from agent_sync.history.foreign import as_chat_messages
 from agent_sync.jsontext import decode_json, encode_json
 from agent_sync.messages import (
@@ -31,7 +32,7 @@ Prompt = str | MessageLike | Sequence[str | Media | MessageLike]
 
 _SPEECHLESS = frozenset(["tool_calls", "function_call", "refusal"])  # an assistant turn with one needs no content
 _PART_TYPES = ("text", "input_text", "output_text", "refusal", "image_url", "input_image", "file", "input_file")
-_PART_FIELDS = ("text", "refusal", "image_url", "file", "file_data")
+_PART_FIELDS = ("text", "refusal", "image_url", "file", "file_data", "file_url")
 _OWN_TYPES = frozenset(MESSAGE_TYPES.values())
 
 
@@ -51,7 +52,7 @@ def read_messages(items: Iterable[MessageLike] | None, name: str = "history") ->
             if type(item) is dict and "role" in item and type(item.get("content")) is str and "images" not in item:
                 messages.append(_read(item))
             else:
-                messages += _read_any(item)
+                _add(item, messages)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{name}[{index}] is not a message: {_explain(error)}.") from None
     return messages
@@ -92,17 +93,26 @@ def _explain(error: Exception) -> str:
     return f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
 
 
-def _read_any(item: Any) -> list[Message]:
+def _add(item: Any, messages: list[Message]) -> None:
     if type(item) is not dict:
         if isinstance(item, Message):
-            return [item]
+            return messages.append(item)
         if hasattr(item, "model_dump"):
             item = item.model_dump()
         elif not isinstance(item, Mapping):
             raise TypeError(f"it is {type(item).__name__}; pass a dict with 'role' and 'content'")
     if "content" not in item and "text" in item and item.get("role") in MESSAGE_TYPES:
-        return [MESSAGE_TYPES[item["role"]].model_validate(item)]
-    return [_read(each) for each in as_chat_messages(item)]
+        return messages.append(MESSAGE_TYPES[item["role"]].model_validate(item))
+    for each in as_chat_messages(item):
+        message = _read(each)
+        if each.get("continues") and messages and messages[-1].role == message.role == "assistant":
+            message = _joined(messages.pop(), message)
+        messages.append(message)
+
+
+def _joined(first: Any, second: Any) -> AssistantMessage:
+    fields = {name: getattr(first, name) + getattr(second, name) for name in ("text", "reasoning", "tool_calls")}
+    return AssistantMessage.trusted(**fields, stop_reason="tool_use" if fields["tool_calls"] else second.stop_reason)
 
 
 def _read(item: Mapping[str, Any]) -> Message:
@@ -119,7 +129,7 @@ def _read(item: Mapping[str, Any]) -> Message:
         name = item.get("name") or item.get("tool_name") or ""
         has_no_id = item.get("tool_name") and "tool_call_id" not in item  # Ollama's results follow their calls in order
         call_id = name if role == "function" else "" if has_no_id else item["tool_call_id"]
-        is_error = item.get("is_error") is True
+        is_error = True in (item.get("is_error"), item.get("tool_call_error"))
         return ToolResultMessage.trusted(
             tool_call_id=str(call_id or ""), tool_name=str(name), text=text, media=media, is_error=is_error
         )
@@ -179,5 +189,10 @@ def _read_part(part: Any) -> str | Media:
         return Media.from_url(image if isinstance(image, str) else image["url"])
     if kind in ("file", "input_file"):
         file = part.get("file", part)
-        return Media.from_url(file["file_data"]).replace(name=file.get("filename")).validated()
+        if url := file.get("file_url") or file.get("url"):
+            found = Media.from_url(url, file.get("mime_type") or "application/pdf")
+        else:
+            data = file["file_data"]
+            found = Media.from_url(data) if data.startswith("data:") else blocks.media(data)
+        return found.replace(name=file.get("filename")).validated()
     raise ValueError(f"it has a part of type {kind!r}; only 'text', 'image_url' and 'file' parts can be read")

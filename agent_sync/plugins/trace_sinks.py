@@ -8,11 +8,10 @@ import weakref
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
 
+from agent_sync.jsontext import encode_json
 from agent_sync.plugins.trace_record import TraceRecord
 
 TRACE_VERSION = 1
-
-_encode = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, since some readers end a line at U+2028
 
 
 class LiveSink(ABC):
@@ -41,7 +40,9 @@ class JsonLinesSink:
 
     def __call__(self, record: TraceRecord) -> None:
         document = {"version": TRACE_VERSION, **record.to_dict()}
-        line = _encode(document).encode()
+        line = encode_json(document)
+        if not line.isascii():  # some readers take U+2028 for the end of a line
+            line = json.dumps(document, separators=(",", ":")).encode()
         # One write in append mode, so lines never mix.
         if os.write(self._descriptor, line + b"\n") <= len(line):
             raise OSError(f"Only part of a trace record fitted in {self.path}; free some space.")

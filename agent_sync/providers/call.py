@@ -50,6 +50,7 @@ class ModelCall:
     def chunks(self, alarm: Alarm | None = None) -> Generator[Chunk | None, None, None]:
         """Yield chunks, and None when the alarm is due. Raises `AbortError` on a cancel, and nothing for a failure."""
         token, inbox, waiting = self._token, self._inbox, self._inbox.items
+        token.raise_if_cancelled()  # before the listener, with which only the poller reads flags
         unsubscribe = token.on_cancellation_requested(self._wake_both_sides)
         finished = False
         try:

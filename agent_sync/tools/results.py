@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic_core import to_json, to_jsonable_python
@@ -42,22 +42,24 @@ class _Writer:
         """pydantic would drop a named tuple's names, and read beneath a list's subclass, such as a form's errors."""
         if type(value) in _ATOMS:
             return value
-        if isinstance(value, tuple) and hasattr(value, "_asdict"):
-            value = value._asdict()
         if isinstance(value, dict):
-            return {key: item if type(item) in _ATOMS else self._plain(item) for key, item in value.items()}
-        if isinstance(value, (list, tuple)):
-            return [self._plain(item) for item in value]
+            # Django's and Flask's query dicts show only one value of each key in their `items`.
+            items = value.lists() if hasattr(type(value), "lists") else value.items()  # type: ignore[attr-defined]
+            return {key: item if type(item) in _ATOMS else self._plain(item) for key, item in items}
         if isinstance(value, Media):
             self._media.append(value)
             return f"(attachment {len(self._media)})"
+        if isinstance(value, Mapping):
+            return self._plain(dict(value))
+        if isinstance(value, Sequence) and (names := _column_names(value)):
+            return self._plain(dict(zip(names, value, strict=True)))
+        if isinstance(value, (list, tuple, Iterator)):
+            return [self._plain(item) for item in value]
         return value
 
     def _simplify(self, value: Any) -> Any:
-        if hasattr(value, "_asdict"):
-            return self._plain(value._asdict())
-        if hasattr(value, "keys"):
-            return self._plain({key: value[key] for key in value.keys()})  # noqa: SIM118 - a row iterates its values
+        if hasattr(value, "keys") and not isinstance(value, Sequence):
+            return self._plain(dict(value))
         return self._plain(list(value)) if isinstance(value, Iterable) and not _is_text(value) else str(value)
 
     def _simplify_bytes(self, value: Any) -> Any:
@@ -66,9 +68,15 @@ class _Writer:
         return to_jsonable_python(value, bytes_mode="base64", fallback=self._simplify)
 
 
+def _column_names(row: Any) -> Sequence[str]:
+    """Those of a named tuple or a database row, unless a join has repeated one."""
+    names = row.keys() if hasattr(type(row), "keys") else getattr(row, "_fields", ())
+    return names if len(set(names)) == len(row) else ()
+
+
 def _is_text(value: Any) -> bool:
-    return hasattr(type(value), "casefold")  # also what stands in for text, such as a lazy translation
+    return isinstance(value, str) or hasattr(type(value), "casefold")  # or stands in for it, as a lazy translation does
 
 
 def _text(value: Any) -> str:
-    return str.__str__(value) if isinstance(value, str) else str(value)  # of a str enum, its value
+    return str.__str__(value) if issubclass(type(value), str) else str(value)  # of a str enum, its value

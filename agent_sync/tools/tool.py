@@ -72,7 +72,10 @@ class FunctionTool(Tool, Generic[P, R]):
             raise TypeError(f"{function!r} cannot be a tool; pass a function, and any options by keyword.")
         named = function.func if isinstance(function, functools.partial) else function
         if inner := _tool_within(function):  # wrapping a tool must never drop its approval
-            name, description = name or inner.name, description or inner.description
+            if getattr(named, "__name__", None) == getattr(inner, "__name__", None):
+                name = name or inner.name
+            if named.__doc__ == inner.__doc__:
+                description = description or inner.description
             options = {key: getattr(inner, key) for key in ("parallel", "timeout", "needs_approval")} | options
         name = name or getattr(named, "__name__", type(named).__name__)
         functools.update_wrapper(self, function, updated=())

@@ -13,13 +13,14 @@ from functools import cache, lru_cache, partial
 from http.client import HTTPException
 from time import monotonic
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 import requests
 from requests.structures import CaseInsensitiveDict
 from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, select_proxy
 from urllib3 import BaseHTTPResponse, Timeout
 from urllib3.exceptions import HTTPError
+from urllib3.util import parse_url
 
 from agent_sync.cancellation.workers import after_fork
 from agent_sync.errors import ProviderError
@@ -31,7 +32,6 @@ MAX_RESPONSE_BYTES = 256 * 2**20
 NETWORK_ERRORS = (OSError, HTTPError, HTTPException)  # every error of requests is an OSError
 
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE", "SSL_CERT_DIR")
-_QUERY_MARKS = "%/?:@!$&'()*+,;="
 _DRAIN_SECONDS = 0.05
 _NO_TIMEOUT = Timeout(connect=None, read=None)  # the line times the connect, and the watchdog the rest
 
@@ -51,7 +51,7 @@ class Client:
         request.headers = CaseInsensitiveDict(headers)
         request.headers["Content-Length"] = str(len(body))
         if query := url.partition("?")[2]:
-            line.query = f"?{quote(query, safe=_QUERY_MARKS)}"
+            line.query = f"?{parse_url(f'/?{query}').query}"  # percent-encoded
         adapter = _adapter(self._origin, self._proxy, self._ca_bundle)
         raw: BaseHTTPResponse = adapter.send_on(line, request, stream=True, timeout=_NO_TIMEOUT).raw
         return raw

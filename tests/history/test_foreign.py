@@ -11,6 +11,7 @@ from agent_sync.testing import ScriptedModel
 
 PNG = b"\x89PNG\r\n\x1a\n\xfb\xff"
 DATA = base64.b64encode(PNG).decode()
+IMAGE = {"image": {"format": "png", "source": {"bytes": PNG}}}
 ARGUMENTS = {"city": "Oslo"}
 
 RESPONSES = [
@@ -51,7 +52,7 @@ ANTHROPIC = [
     {"role": "assistant", "content": [{"type": "text", "text": "Rain."}]},
 ]
 BEDROCK = [
-    {"role": "user", "content": [{"text": "Weather?"}, {"image": {"format": "png", "source": {"bytes": PNG}}}]},
+    {"role": "user", "content": [{"text": "Weather?"}, IMAGE]},
     {
         "role": "assistant",
         "content": [
@@ -154,8 +155,17 @@ def test_a_failed_result_and_the_words_beside_it_are_both_kept():
     assert (result.text, result.is_error, words.role, words.text) == ("Down.", True, "user", "Try again.")
 
 
-@pytest.mark.parametrize("data", [[{"type": "invoice", "id": 1}], [{"type": "file", "url": "a.txt"}], [{"image": "a"}]])
-def test_a_result_that_only_looks_like_blocks_is_data(data):
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"type": "invoice", "id": 1},
+        {"type": "file", "url": "a.txt"},
+        {"text": "a"},
+        {"type": "document", "source": "wiki"},
+    ],
+)
+def test_a_result_that_only_looks_like_blocks_is_data(row):
+    data = [row, row]
     (result,) = read_messages([{"role": "tool", "tool_call_id": "c", "content": data}])
     assert json.loads(result.text) == data
 
@@ -168,3 +178,44 @@ def test_text_as_the_assistants_api_nests_it():
 def test_an_item_with_no_portable_form_is_named():
     with pytest.raises(ValueError, match=r"history\[1\].*'web_search_call'.*leave it out"):
         read_messages([RESPONSES[0], {"type": "web_search_call", "id": "ws_1"}])
+
+
+def test_the_pieces_of_one_turn_are_joined():
+    calls = [{"type": "function_call", "call_id": id, "name": "look", "arguments": "{}"} for id in "ab"]
+    (calling,) = read_messages([{"role": "assistant", "content": "Looking."}, *calls])
+    assert (calling.text, [call.id for call in calling.tool_calls]) == ("Looking.", ["a", "b"])
+    (streamed,) = read_messages([{"role": "model", "parts": [{"text": text}]} for text in ("Hel", "lo")])
+    assert streamed.text == "Hello"
+
+
+def returned(content, **fields):
+    part = {"part_kind": "tool-return", "tool_name": "look", "tool_call_id": "c", "content": content, **fields}
+    return {"kind": "request", "parts": [part]}
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        returned(["See.", {"kind": "binary", "media_type": "image/png", "data": DATA}]),
+        {"type": "tool", "tool_call_id": "c", "content": ["See.", {"type": "image", "base64": DATA}]},
+        {"role": "user", "content": [{"toolResult": {"toolUseId": "c", "content": [{"text": "See."}, IMAGE]}}]},
+        {
+            "role": "user",
+            "content": [{"type": "input_text", "text": "See."}, {"type": "input_file", "file_data": DATA}],
+        },
+    ],
+)
+def test_an_attachment_never_becomes_text(item):
+    (message,) = read_messages([item])
+    assert (message.text, [(m.media_type, m.data) for m in message.media]) == ("See.", [("image/png", DATA)])
+
+
+def test_pydantic_ais_data_and_failures():
+    rows = [{"type": "text", "text": "Hi", "author": "ann"}]
+    (result,) = read_messages([returned(rows, outcome="failed")])
+    assert (json.loads(result.text), result.is_error) == (rows, True)
+
+
+def test_audio_is_refused_by_name():
+    with pytest.raises(ValueError, match="audio/wav"):
+        read_messages([{"role": "user", "parts": [{"inlineData": {"mimeType": "audio/wav", "data": DATA}}]}])

@@ -8,6 +8,7 @@ import pytest
 
 from agent_sync import (
     EMPTY_USAGE,
+    AbortError,
     Agent,
     AskAgain,
     CancellationToken,
@@ -345,3 +346,9 @@ def test_a_negative_heartbeat_is_refused(way):
 def test_a_provider_refuses_a_plain_function_as_a_tool(server):
     with pytest.raises(TypeError, match="@tool"):
         server.provider().complete(model="m", messages=HI, tools=[ping])
+
+
+def test_a_provider_sends_nothing_for_a_flag_that_is_already_raised(server):
+    with pytest.raises(AbortError):
+        server.provider().complete(model="m", messages=HI, cancellation_token=lambda: True)
+    assert not server.requests

@@ -201,3 +201,17 @@ def test_named_tuples_keep_their_names_and_media_in_data_is_attached():
     result = result_of(ToolCall(id="c", name="f", arguments={}), {"at": [point(1, 2)], "chart": chart})
     assert result.text == '{"at":[{"lat":1,"lon":2}],"chart":"(attachment 1)"}'
     assert [media.data for media in result.media] == [chart.data]
+
+
+def test_a_join_loses_no_column_and_a_generator_no_item():
+    db = sqlite3.connect(":memory:")
+    db.row_factory = sqlite3.Row
+    value = [db.execute("SELECT 1 AS id, 2 AS id").fetchone(), (name for name in ("a", "b\udcff"))]
+    db.close()
+    assert result_of(ToolCall(id="c", name="f", arguments={}), value).text == '[[1,2],["a","b\ufffd"]]'
+
+
+def test_a_wrapper_with_its_own_name_keeps_it():
+    wrapper = functools.wraps(refund)(lambda **keywords: None)
+    wrapper.__name__ = "refund_euros"
+    assert (tool(wrapper).name, tool(wrapper).needs_approval) == ("refund_euros", True)

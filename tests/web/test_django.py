@@ -193,15 +193,16 @@ def test_a_newcomers_mistakes_are_named(alias):
 
 def test_form_errors_and_lazy_text_reach_the_model_as_text(django_project):
     from django import forms
+    from django.http import QueryDict
     from django.utils.translation import gettext_lazy
 
     class Form(forms.Form):
         age = forms.IntegerField()
 
-    values = iter([Form({}).errors, gettext_lazy("Saved"), [gettext_lazy("Paid")]])
+    values = iter([Form({}).errors, gettext_lazy("Saved"), [gettext_lazy("Paid"), QueryDict("a=1&a=2")]])
     model = ScriptedModel(say(calls=[("save", {})] * 3), "Done")
     result = Agent(model, tools=[tool(lambda: next(values), name="save")]).invoke("Go")
-    assert texts(results(result)) == ['{"age":["This field is required."]}', "Saved", '["Paid"]']
+    assert texts(results(result)) == ['{"age":["This field is required."]}', "Saved", '["Paid",{"a":["1","2"]}]']
 
 
 @pytest.mark.parametrize("then", ["pause", "clash"])

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
 from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.cancellation.workers import spawn
-from agent_sync.events import AgentEnd, Event
+from agent_sync.events import AgentEnd, Event, ToolExecutionStart
 from agent_sync.integrations.celery.channel import BATCH, Channel
 from agent_sync.integrations.celery.wire import dump_event
 from agent_sync.log import log
 from agent_sync.loop.driver import drive, finish
+from agent_sync.loop.emitter import needs_no_deltas
 from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run
-from agent_sync.messages import ToolCall
 
 
 class Publisher(Plugin):
@@ -30,13 +29,13 @@ class Publisher(Plugin):
     def run(self) -> None:
         """Run on this thread, until Redis has the last event or has been given up."""
         run = self._run
-        run.id, run.outbox = self._channel.run_id, self._waiting.put
+        run.id, run.outbox = self._channel.run_id, self._publish
         run.add_plugin(self)
         try:
             spawn(lambda: self._repeat(self._write))
             spawn(lambda: self._repeat(self._beat))
             # The writer leaves at the first `agent_end`, so this one counts only if an interrupt ate the loop's.
-            self._waiting.put(AgentEnd(finish(run, drive(run))))
+            self._publish(AgentEnd(finish(run, drive(run))))
             self._over.wait()
         finally:
             self._over.cancel()
@@ -45,14 +44,21 @@ class Publisher(Plugin):
     def child_start(self, run: Run, child: Run) -> None:
         child.add_plugin(self)
 
-    def around_tool(self, run: Run, call: ToolCall) -> AbstractContextManager[object]:
+    @needs_no_deltas
+    def on_event(self, run: Run, event: Event) -> None:
+        if type(event) is ToolExecutionStart and run is not self._run:  # a child's events may never be published
+            self._wait_for_redis(run)
+
+    def _publish(self, event: Event) -> None:
+        self._waiting.put(event)
+        if type(event) is ToolExecutionStart:
+            self._wait_for_redis(self._run)
+
+    def _wait_for_redis(self, run: Run) -> None:
         """No tool runs until Redis has the events so far, and has said that the run is still ours and not stopped."""
         written = CancellationToken(run.token, self._over)
         self._waiting.put(written)
         written.wait()
-        if run.token.poll(slow_flags=False):  # it asks the ancestors, whose cancel may still be on its way down
-            run.token.raise_if_cancelled()
-        return nullcontext()
 
     def _repeat(self, step: Callable[[], None]) -> None:
         try:
