@@ -118,7 +118,7 @@ EXTRAS = {
     "django": "'django>=4.2'",
     "flask": "flask",
     "langchain": "'langchain-core>=1'",
-    "mcp": "'mcp>=2.3,<3'",
+    "mcp": "'mcp>=2.4,<3'",
     "notebook": "ipython markdown-it-py",
     "otel": "opentelemetry-api",
     "skills": "pyyaml",

@@ -12,6 +12,7 @@ import pytest
 from agent_sync import Agent
 from agent_sync.testing import ScriptedModel, call, say
 from tests.smart.support import results
+from tests.support import python
 
 pytest.importorskip("mcp", reason="needs the 'mcp' extra")
 psutil = pytest.importorskip("psutil")
@@ -228,3 +229,31 @@ def test_a_variable_that_could_not_reach_the_child_is_refused():
 def test_an_unknown_tool_is_refused(stdio):
     with pytest.raises(ValueError, match="has no tool 'subtract'; use add"):
         stdio.tools(["subtract"])
+
+
+def test_under_gevent_no_other_greenlet_sees_the_event_loop():
+    pytest.importorskip("gevent")
+    source = """
+from gevent import monkey; monkey.patch_all()
+import asyncio, sys
+from agent_sync import Agent
+from agent_sync.integrations.mcp import McpServer
+from agent_sync.testing import ScriptedModel, call
+with McpServer.stdio(sys.executable, sys.argv[1]) as first, McpServer.stdio(sys.executable, sys.argv[1]) as second:
+    for server in (first, second):
+        agent = Agent(ScriptedModel(call("add", a=2, b=3), "Done."), tools=server.tools("add"))
+        print(agent.invoke("Go").messages[2].text, asyncio._get_running_loop())
+"""
+    assert python(source, str(SCRIPT)).split() == ["5", "None"] * 2
+
+
+def test_data_that_the_text_only_remarks_on_is_kept():
+    from mcp import types
+
+    from agent_sync.integrations.mcp.results import value_of
+
+    def shown(text, data):
+        return value_of(types.CallToolResult(content=[types.TextContent(text=text)], structured_content=data))
+
+    assert shown("Found", {"rows": ["first row", "second row"]}) == 'Found\n{"rows":["first row","second row"]}'
+    assert shown("5", {"result": 5}) == "5"

@@ -18,6 +18,7 @@ from mcp import Client, MCPError, types
 from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.errors import AgentSyncError
+from agent_sync.integrations.mcp.greenlets import hide_loop_from_other_greenlets
 from agent_sync.integrations.mcp.transports import Link
 from agent_sync.providers.call import Alarm
 
@@ -98,6 +99,8 @@ class Connection:
             if link.is_forgotten:
                 self._ended.cancel()
                 raise McpError(f"The MCP server {link.label} had restarted and refused the call; try again.") from None
+            if error.message == "Server returned an error response":  # the package's words for any HTTP error
+                raise McpError(f"The call to the MCP server {link.label} failed; {link.hint}.") from None
             # Servers use this code for errors of their own too, so the package's wording must match as well.
             if error.code != types.CONNECTION_CLOSED or not error.message.startswith(("Connection closed", "SSE ")):
                 raise
@@ -126,6 +129,7 @@ class Connection:
 
     def _run(self) -> None:
         try:
+            hide_loop_from_other_greenlets()
             # The package's errors may quote a URL with its key, so callers get the link's hint instead.
             with suppress(Exception):
                 asyncio.run(self._serve())
@@ -137,7 +141,8 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         with anyio.CancelScope() as scope:
             self._ended.on_cancellation_requested(partial(self._soon, scope.cancel))
-            async with Client(self._link.open()) as client:
+            # A result that breaks its schema has still taken effect, so the model must see it.
+            async with Client(self._link.open(), validate_tool_results=False) as client:
                 self._client.set_result(client)
                 await anyio.sleep_forever()
 

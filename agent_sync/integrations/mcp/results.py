@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from mcp import types
 
 from agent_sync.errors import ToolError
+from agent_sync.jsontext import encode_json
 from agent_sync.messages import Media
 
 _SHOWN_TO_MODELS = {"application/pdf", "image/gif", "image/jpeg", "image/png", "image/webp"}
 
 
-def value_of(result: types.CallToolResult) -> Any:
-    """Text, text and `Media`, or structured data. An error result raises `ToolError`."""
+def value_of(result: types.CallToolResult) -> list[str | Media] | str:
+    """Text, or text and `Media`. An error result raises `ToolError`."""
     parts = [_part(block) for block in result.content]
+    if (data := result.structured_content) is not None:
+        # A server should repeat its data in the text. Far less text than data is only a remark about it.
+        written, said = encode_json(data).decode(), sum(len(part) for part in parts if isinstance(part, str))
+        if not said or len(written) > 2 * said + len('{"result":""}'):
+            parts.append(written)
     text = "\n".join(part for part in parts if isinstance(part, str))
     if result.is_error:
         raise ToolError(text)
-    if any(isinstance(part, Media) for part in parts):
-        return parts
-    return text or result.structured_content
+    return parts if any(isinstance(part, Media) for part in parts) else text
 
 
 def _part(block: types.ContentBlock) -> str | Media:

@@ -104,7 +104,8 @@ class McpServer:
         if unknown := [name for name in names if name not in self._listed]:
             raise ValueError(f"The MCP server {self._label} has no tool {unknown[0]!r}; use {', '.join(self._listed)}.")
         options: dict[str, Any] = {"parallel": parallel, "timeout": timeout, "needs_approval": needs_approval}
-        return [_McpTool(self, self._listed[name], prefix, **options) for name in names]
+        taken = {prefix + name for name in self._listed}
+        return [_McpTool(self, self._listed[name], _portable(prefix + name, taken), **options) for name in names]
 
     def close(self) -> None:
         """Disconnect, and end the child process if there is one."""
@@ -154,9 +155,9 @@ class McpServer:
 
 
 class _McpTool(Tool):
-    def __init__(self, server: McpServer, listed: types.Tool, prefix: str, **options: Any) -> None:
+    def __init__(self, server: McpServer, listed: types.Tool, name: str, **options: Any) -> None:
         schema = {"type": "object", "properties": {}} | listed.input_schema
-        super().__init__(_portable(prefix + listed.name), listed.description or listed.title or "", schema, **options)
+        super().__init__(name, listed.description or listed.title or "", schema, **options)
         self._server, self._remote_name = server, listed.name
 
     def steps(self, arguments: dict[str, Any], ctx: ToolContext) -> Generator[None, None, Any]:
@@ -173,10 +174,10 @@ class _McpTool(Tool):
             raise ToolError(str(error)) from None
 
 
-def _portable(name: str) -> str:
+def _portable(name: str, taken: set[str]) -> str:
     """MCP allows names that model providers do not."""
     safe = re.sub(r"[^A-Za-z0-9_-]|^(?=[0-9-])", "_", name)
-    if len(safe) <= _LONGEST_NAME:
+    if len(safe) <= _LONGEST_NAME and (safe == name or safe not in taken):
         return safe
     return f"{safe[: _LONGEST_NAME - 9]}_{hashlib.sha256(name.encode()).hexdigest()[:8]}"
 

@@ -104,5 +104,6 @@ class HttpLink:
         if response.status_code == 404 and response.request.method == "POST":
             self.is_forgotten = "mcp-session-id" in response.request.headers
         if response.is_error:
-            cure = "the key in headers=" if response.status_code in (401, 403) else "its URL"
-            self.hint = f"it answered HTTP {response.status_code}, so check {cure}"
+            status = response.status_code
+            cure = "the key in headers=" if status in (401, 403) else "its URL" if status < 429 else "its log"
+            self.hint = f"it answered HTTP {status}, so check {cure}"
