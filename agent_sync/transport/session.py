@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import requests
+from requests.adapters import BaseAdapter, HTTPAdapter
+from urllib3 import HTTPResponse, Retry
 
 from agent_sync.cancellation.token import CancellationToken, TokenLike
 from agent_sync.errors import is_interrupt, mark_interrupt
@@ -18,11 +20,23 @@ from agent_sync.transport.line import Line
 
 def cancellable_session(token: TokenLike) -> requests.Session:
     """A session whose requests are hung up, and raise `AbortError`, when `token` is cancelled."""
-    session = requests.Session()
-    adapter = _SessionAdapter(CancellationToken(token))
-    session.mount("http://", adapter)
-    session.mount("https://", adapter)
-    return session
+    return _Session(CancellationToken(token))
+
+
+class _Session(requests.Session):
+    def __init__(self, token: CancellationToken) -> None:
+        self._token = token
+        super().__init__()
+
+    def mount(self, prefix: str | bytes, adapter: BaseAdapter) -> None:
+        """A plain adapter is mounted for its retries, and must not turn the hang-up off."""
+        if type(adapter) is HTTPAdapter:
+            adapter = _SessionAdapter(self._token, adapter.max_retries)
+        super().mount(prefix, adapter)
+
+    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
+        self._token.raise_if_cancelled()
+        return super().send(request, **options)
 
 
 @contextmanager
@@ -48,42 +62,49 @@ def _came_while_waiting(error: BaseException) -> bool:
     return not isinstance(error, (OSError, ValueError)) and not modules.isdisjoint({"socket", "ssl"})
 
 
-class _Response(requests.Response):
-    line: Line | None = None  # None in an unpickled copy
+class _Body(HTTPResponse):
+    """A response's `raw`, through which every way of reading it goes."""
 
-    def iter_content(self, *args: Any, **options: Any) -> Iterator[Any]:
-        pieces = super().iter_content(*args, **options)
-        return pieces if self.line is None else self._guard(pieces, self.line)
+    line: Line
 
-    def _guard(self, pieces: Iterator[Any], line: Line) -> Iterator[Any]:
-        with _closing_on_failure(line):
-            yield from pieces
-        self.line = None
-        line.close()
+    def read(self, *args: Any, **options: Any) -> bytes:
+        with _closing_on_failure(self.line):
+            return super().read(*args, **options)
+
+    def read1(self, *args: Any, **options: Any) -> bytes:
+        with _closing_on_failure(self.line):
+            return super().read1(*args, **options)
+
+    def read_chunked(self, *args: Any, **options: Any) -> Generator[bytes, None, None]:
+        with _closing_on_failure(self.line):
+            yield from super().read_chunked(*args, **options)
+
+    def release_conn(self) -> None:
+        super().release_conn()
+        self.line.close()
 
     def close(self) -> None:
         super().close()
-        if self.line:
-            self.line.close()
+        self.line.close()
 
 
 class _SessionAdapter(HangUpAdapter):
-    def __init__(self, token: CancellationToken) -> None:
-        super().__init__()
+    def __init__(self, token: CancellationToken, max_retries: Retry) -> None:
+        super().__init__(max_retries=max_retries)
         self._token = token
-        self._responses: weakref.WeakSet[_Response] = weakref.WeakSet()
+        self._bodies: weakref.WeakSet[_Body] = weakref.WeakSet()
 
     def send(self, request: requests.PreparedRequest, *args: Any, **options: Any) -> requests.Response:
-        self._token.raise_if_cancelled()
         line = Line(self._token)
-        response = _Response()
-        weakref.finalize(response, line.close).atexit = False
         with _closing_on_failure(line):
-            vars(response).update(vars(self.send_on(line, request, **options)), line=line)
-        self._responses.add(response)
+            response = self.send_on(line, request, **options)
+        body: Any = response.raw
+        body.__class__, body.line = _Body, line
+        weakref.finalize(body, line.close).atexit = False
+        self._bodies.add(body)
         return response
 
     def close(self) -> None:
-        for response in list(self._responses):
-            response.close()
+        for body in list(self._bodies):
+            body.close()
         super().close()

@@ -11,6 +11,7 @@ import threading
 import pytest
 import requests
 import urllib3
+from requests.adapters import HTTPAdapter
 
 from agent_sync import (
     AbortError,
@@ -23,7 +24,7 @@ from agent_sync import (
     create_provider,
 )
 from agent_sync.messages import EMPTY_USAGE
-from agent_sync.testing import Reply, ScriptedServer, say, silence
+from agent_sync.testing import Reply, ScriptedServer, refuse, say, silence
 from tests.network import Proxy, certificates, full_backlog, has_ended
 from tests.support import HI, PATIENCE, eventually, in_thread, once_served, open_descriptors, python, some_thread_is_in
 
@@ -266,3 +267,26 @@ def test_a_download_can_be_peeked_at():
         in_thread(answer)
         response = http.get(f"http://127.0.0.1:{listener.getsockname()[1]}", stream=True)
         assert next(response.iter_content(4)) == b"%PDF" and len(b"".join(response.iter_content(65536))) == 1_000_000
+
+
+def test_a_raw_body_outlives_its_response_and_is_never_cut_in_silence(server):
+    server.script(say(raw=[b"first", b"second"], gap=0.02), say(raw=[b"first"], end="stall"))
+    token = CancellationToken()
+    with cancellable_session(token) as session:
+        assert session.get(server.url, stream=True).raw.read() == b"firstsecond"
+        raw = session.get(server.url, stream=True).raw
+        in_thread(token.cancel)
+        with pytest.raises(AbortError):
+            raw.read()
+    assert server.requests[1].hung_up.wait(PATIENCE)
+
+
+def test_an_adapter_mounted_for_its_retries_is_still_hung_up(server):
+    server.script(refuse(503), silence())
+    token = CancellationToken()
+    with cancellable_session(token) as session:
+        session.mount("http://", HTTPAdapter(max_retries=urllib3.Retry(3, status_forcelist=[503])))
+        once_served(server, token.cancel, number=2)
+        with pytest.raises(AbortError):
+            session.get(server.url)
+    assert server.requests[1].hung_up.wait(PATIENCE) and len(server.requests) == 2
