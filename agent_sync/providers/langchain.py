@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -45,9 +45,7 @@ class _LangChainModel:
     api = "langchain"
 
     def __init__(self, chat_model: Any) -> None:
-        # Left to itself, ChatOpenAI asks for usage only at OpenAI's own address.
-        is_undecided = vars(chat_model).get("stream_usage", False) is None
-        self._chat = chat_model.model_copy(update={"stream_usage": True}) if is_undecided else chat_model
+        self._chat = _changed(chat_model, _asking_for_usage)
         names = (getattr(chat_model, attribute, None) for attribute in ("model_name", "model", "model_id"))
         self.name = next((name for name in names if name and isinstance(name, str)), type(chat_model).__name__)
 
@@ -67,7 +65,8 @@ class _LangChainModel:
             yield Finish(answer.stop_reason)
             return
         fault.provider = self.provider
-        redact(fault, [key.get_secret_value() for key in vars(self._chat).values() if hasattr(key, "get_secret_value")])
+        values = (value for model in _models_in(self._chat) for value in vars(model).values())
+        redact(fault, [value.get_secret_value() for value in values if hasattr(value, "get_secret_value")])
         raise fault
 
     def _with_tools(self, request: ModelRequest) -> Any:
@@ -77,9 +76,37 @@ class _LangChainModel:
             {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
             for t in request.tools
         ]
-        # Other integrations would take "none" for the name of a tool.
-        forbids = not request.allow_tools and "openai" in getattr(self._chat, "_llm_type", "")
-        return self._chat.bind_tools(tools, **present(tool_choice="none" if forbids else None))
+
+        def bind(model: Any) -> Any:
+            # Other integrations would take "none" for the name of a tool.
+            forbids = not request.allow_tools and "openai" in getattr(model, "_llm_type", "")
+            return model.bind_tools(tools, **present(tool_choice="none" if forbids else None))
+
+        return _changed(self._chat, bind)
+
+
+def _changed(runnable: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy with `change` made to each model inside. A wrapper's own `bind_tools` would drop what it had bound."""
+    fields = vars(runnable)
+    if "bound" in fields:
+        kept = {name: value for name, value in runnable.kwargs.items() if name != "tools"}  # the agent's are offered
+        return runnable.model_copy(update={"bound": _changed(runnable.bound, change), "kwargs": kept})
+    if "fallbacks" in fields:
+        first, *others = (_changed(each, change) for each in (runnable.runnable, *runnable.fallbacks))
+        return runnable.model_copy(update={"runnable": first, "fallbacks": others})
+    return change(runnable)
+
+
+def _models_in(runnable: Any) -> list[Any]:
+    models: list[Any] = []
+    _changed(runnable, models.append)
+    return models
+
+
+def _asking_for_usage(model: Any) -> Any:
+    """Left to itself, ChatOpenAI asks only at OpenAI's own address."""
+    is_undecided = vars(model).get("stream_usage", False) is None
+    return model.model_copy(update={"stream_usage": True}) if is_undecided else model
 
 
 def _encode_messages(request: ModelRequest) -> list[Any]:

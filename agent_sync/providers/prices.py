@@ -10,7 +10,14 @@ try:
 except ImportError as error:
     raise missing_extra("cost", "Limits(max_cost=)") from error
 
-_VENDORS = {"openai-chat": "openai", "bedrock": "aws", "gemini": "google", "vertex": "google", "xai": "x-ai"}
+_VENDORS = {
+    "langchain": None,
+    "openai-chat": "openai",
+    "bedrock": "aws",
+    "gemini": "google",
+    "vertex": "google",
+    "xai": "x-ai",
+}
 
 
 def price(usage: Usage, provider: str, model: str) -> float:
@@ -22,7 +29,8 @@ def price(usage: Usage, provider: str, model: str) -> float:
         cache_write_tokens=usage.cache_write_tokens,
     )
     try:
-        return float(genai_prices.calc_price(counts, model, provider_id=_VENDORS.get(provider, provider)).total_price)
+        vendor = _VENDORS.get(provider, provider)  # with None, the model's name decides
+        return float(genai_prices.calc_price(counts, model.removeprefix("models/"), provider_id=vendor).total_price)
     except LookupError:
         raise ValueError(
             f"No price is known for {provider}:{model}; upgrade genai-prices, or use max_output_tokens for max_cost."

@@ -1,7 +1,15 @@
 import pytest
 from pydantic import BaseModel
 
-from agent_sync import Agent, AuthenticationError, CancellationToken, ContextOverflowError, Limits, from_langchain_model
+from agent_sync import (
+    Agent,
+    AuthenticationError,
+    CancellationToken,
+    ContextOverflowError,
+    Limits,
+    RunError,
+    from_langchain_model,
+)
 from agent_sync.testing import call, check_transcript, refuse, say, silence
 from tests.providers.support import IMAGE, PDF, add, last_sent
 from tests.support import PATIENCE, once_served, texts
@@ -85,3 +93,21 @@ def test_mistakes(server):
         from_langchain_model("gpt-5")
     with pytest.raises(TypeError, match="from_langchain_model"):
         Agent(chat(server))
+
+
+@pytest.mark.parametrize("wrap", ["with_config", "with_fallbacks"])
+def test_a_wrapped_model_keeps_its_settings_and_hides_its_key(server, wrap):
+    server.script(lambda request: refuse(401, "Incorrect key: scripted-key"))
+    bound = chat(server).bind(stop=["Enough"])
+    wrapped = bound.with_config(tags=["a"]) if wrap == "with_config" else bound.with_fallbacks([bound])
+    with pytest.raises(RunError) as caught:
+        Agent(from_langchain_model(wrapped), tools=[add]).invoke("Go")
+    assert "Incorrect key" in str(caught.value) and "scripted-key" not in str(caught.value)
+    assert all(word in last_sent(server) for word in ("Enough", '"add"', "include_usage"))
+
+
+def test_it_is_priced_by_its_name(server):
+    pytest.importorskip("genai_prices")
+    server.script("Hello")
+    model = from_langchain_model(chat(server).model_copy(update={"model_name": "gpt-4o-mini"}))
+    assert Agent(model, limits=Limits(max_cost=1)).invoke("Hi").content == "Hello"
