@@ -7,9 +7,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 RequestT = TypeVar("RequestT")
+
+NO_REPLY_LEFT = "The script has no reply left"
 
 End = Literal["finish", "length", "refusal", "stall", "eof", "drop"]
 
@@ -34,6 +36,10 @@ class Reply:
     headers: Mapping[str, str] = field(default_factory=dict)
     raw: Sequence[bytes] | None = None
     """Pieces of a body to send as they are."""
+
+    def __post_init__(self) -> None:
+        if self.end not in get_args(End):
+            raise ValueError(f"end must be one of {', '.join(get_args(End))}, not {self.end!r}.")
 
 
 def say(*texts: str, calls: Iterable[tuple[str, Mapping[str, Any] | str]] = (), **options: Any) -> Reply:
@@ -66,11 +72,15 @@ class Script(Generic[RequestT]):
     def __init__(self, *replies: Reply | str | Callable[[RequestT], Reply | str]) -> None:
         self.requests: list[RequestT] = []
         """Every request so far."""
-        self._replies = deque(replies)
+        self._replies: deque[Reply | str | Callable[[RequestT], Reply | str]] = deque()
         self._changed = threading.Condition()
+        self.script(*replies)
 
     def script(self, *replies: Reply | str | Callable[[RequestT], Reply | str]) -> None:
         """Add replies."""
+        for reply in replies:
+            if not (isinstance(reply, (Reply, str)) or callable(reply)):
+                raise TypeError(f"Pass each reply as its own argument: text, a Reply or a function, not {reply!r:.60}.")
         self._replies.extend(replies)
 
     def wait_for_request(self, number: int = 1, timeout: float = 10) -> RequestT:
@@ -87,7 +97,7 @@ class Script(Generic[RequestT]):
             if refusal:
                 return refuse(400, refusal, type="invalid_request_error")
             if not self._replies:
-                return refuse(400, f"The script has no reply left for request {len(self.requests)}.")
+                return refuse(400, f"{NO_REPLY_LEFT} for request {len(self.requests)}.")
             entry = self._replies[0] if callable(self._replies[0]) else self._replies.popleft()
         reply = entry(request) if callable(entry) else entry
         return say(reply) if isinstance(reply, str) else reply

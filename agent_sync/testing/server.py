@@ -18,7 +18,7 @@ from agent_sync.providers.model import Model
 from agent_sync.providers.provider import Provider
 from agent_sync.providers.registry import create_provider
 from agent_sync.testing.formats.common import InvalidRequestError
-from agent_sync.testing.script import Reply, Script
+from agent_sync.testing.script import Reply, Script, refuse
 from agent_sync.testing.strict import FORMATS, check_request
 
 _ROUTES = {
@@ -144,7 +144,10 @@ class _Handler(BaseHTTPRequestHandler):
                 check_request(api, request.body, request.path)
             except InvalidRequestError as error:
                 request.refusal = str(error)
-        reply = self.server._reply_to(request, request.refusal)
+        try:
+            reply = self.server._reply_to(request, request.refusal)
+        except Exception as error:  # such as a test's assertion, which a dropped connection would hide
+            reply = refuse(400, f"The script's function raised {error!r}.")
         try:
             self._play(reply, request)
         except OSError:

@@ -21,6 +21,7 @@ from agent_sync.loop.run import Run
 from agent_sync.messages import ToolCall
 from agent_sync.result import RunResult
 from agent_sync.testing.invariants import BrokenPromiseError, check_run, require
+from agent_sync.testing.script import NO_REPLY_LEFT
 
 Fault = Literal["cancel", "deadline", "exception", "interrupt"]
 Entry = Literal["invoke", "stream", "start"]
@@ -67,9 +68,14 @@ def sweep(
 
     Returns the trials, for checks of your own.
     """
-    return list(
-        trials(lambda token: make_agent().new_run(prompt, context=context, cancellation_token=token), faults, entries)
-    )
+
+    def make_run(token: CancellationToken) -> Run:
+        return make_agent().new_run(prompt, context=context, cancellation_token=token)
+
+    done = list(trials(make_run, faults, entries))
+    if any(NO_REPLY_LEFT in str(trial.result.error) for trial in done):
+        raise ValueError("The script ran out; make_agent must make a new scripted model, with every reply, each time.")
+    return done
 
 
 def trials(
@@ -78,7 +84,9 @@ def trials(
     entries: Iterable[Entry] = ENTRIES,
 ) -> Iterator[Trial]:
     """The general form of `sweep`: it takes any run, and any function as a fault, and yields after each trial."""
-    faults = list(faults)
+    faults, entries = list(faults), list(entries)
+    if unknown := [f for f in faults if f not in FAULTS and not callable(f)] or set(entries) - set(ENTRIES):
+        raise ValueError(f"Unknown: {unknown}. The faults are {', '.join(FAULTS)}; the entries, {', '.join(ENTRIES)}.")
     for entry in entries:
         for fault in faults:
             for step in count():

@@ -13,13 +13,14 @@ from agent_sync import (
     Limits,
     MemoryStore,
     Retry,
+    RunError,
     ToolContext,
     tool,
 )
 from agent_sync.cancellation import clock, workers
 from agent_sync.testing import ScriptedModel, call, check_run, refuse, say, sweep
 from agent_sync.testing.sweeping import ENTRIES, FAULTS, trials
-from tests.support import PATIENCE, eventually, hooks, once_served, open_descriptors, texts
+from tests.support import PATIENCE, eventually, hooks, once_served, open_descriptors, raises, texts
 
 OLD = [{"role": ("user", "assistant")[n % 2], "content": f"Turn {n}. " + "word " * 300} for n in range(8)]
 REQUESTS = 6  # a summary, a refusal, the tool turn, the child's two turns, and the answer after the approval
@@ -160,3 +161,21 @@ def test_users_can_sweep_their_own_agents():
 def test_a_sweep_finds_a_plugin_that_breaks_a_promise(plugin, complaint):
     with pytest.raises(AssertionError, match=complaint):
         sweep(lambda: Agent(ScriptedModel(call("ping"), "Pong"), tools=[ping], plugins=[plugin]), "Go")
+
+
+def test_a_sweep_that_would_check_nothing_is_refused():
+    shared = ScriptedModel("Hello")
+    with pytest.raises(ValueError, match="new scripted model"):
+        sweep(lambda: Agent(shared), "Hi")
+    with pytest.raises(ValueError, match="ctrl-c"):
+        sweep(lambda: Agent(ScriptedModel("Hello")), "Hi", faults=["ctrl-c"])
+    with pytest.raises(ValueError, match="stall"):
+        say("Hello", end="stal")
+    with pytest.raises(TypeError, match="own argument"):
+        ScriptedModel(["a", "b"])
+
+
+def test_what_a_servers_function_raises_is_in_the_runs_error(server):
+    server.script(raises(AssertionError("No tools were sent")))
+    with pytest.raises(RunError, match="No tools were sent"):
+        Agent(server.model()).invoke("Hi")
