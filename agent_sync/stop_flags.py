@@ -42,6 +42,8 @@ class StopFlags:
             raise TypeError(
                 f"cache must have get and set, as Django's and redis-py do; {type(cache).__name__} has not."
             )
+        if hasattr(cache, "__aenter__") and not hasattr(cache, "__enter__"):  # a coroutine would read as a raised flag
+            raise TypeError("cache is asynchronous; pass the plain client, such as redis.Redis().")
         self._cache, self._ttl = cache, math.ceil(ttl)
 
     def flag(self, run_id: RunId) -> Callable[[], bool]:

@@ -54,3 +54,10 @@ def test_a_wrong_model_string_is_a_usage_error(capsys):
     with pytest.raises(SystemExit):
         main(["gpt-5"])
     assert "provider:model" in capsys.readouterr().err
+
+
+def test_a_refused_prompt_is_not_sent_again(server):
+    server.script(refuse(400, "maximum context length exceeded"), "Hello")
+    command = [sys.executable, "-m", "agent_sync", server.url.removeprefix("http://"), "m"]
+    assert subprocess.run(command, input=b"A long paste\nHi\n", capture_output=True).returncode == 0
+    assert [message["content"] for message in server.requests[1].body["messages"]] == ["Hi"]

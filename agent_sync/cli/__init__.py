@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -45,6 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _choose_model(target: str | None, name: str | None, base_url: str | None) -> Model | str:
+    if target and re.match(r"(localhost|[\d.]+):\d+(/|$)", target):
+        target = f"http://{target}"
     if target and "://" in target:
         base_url, target = target, None
     if target and name:

@@ -32,7 +32,9 @@ def chat(agent: Agent[Any]) -> int:
             return int(failed)
         if prompt.strip():
             result = show(agent.stream(prompt, history=history))
-            history, failed = result.messages, result.status == "error"
+            failed = result.status == "error"
+            if not failed or len(result.new_messages) > 1:  # a prompt that was refused would be refused with the next
+                history = result.messages
 
 
 def show(run: EventStream[Any]) -> RunResult[Any]:

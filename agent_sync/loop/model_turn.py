@@ -11,7 +11,7 @@ from agent_sync.events import MessageUpdate, Retrying
 from agent_sync.history.mending import mend, outgoing
 from agent_sync.history.reading import read_messages
 from agent_sync.loop.run import Run
-from agent_sync.messages import EMPTY_USAGE, AssistantMessage, Message
+from agent_sync.messages import AssistantMessage, Message
 from agent_sync.providers.accumulator import Accumulator
 from agent_sync.providers.call import ModelCall
 from agent_sync.providers.model import ModelRequest
@@ -38,8 +38,7 @@ def shape_context(run: Run, messages: list[Message]) -> list[Message]:
 def call_model(run: Run, request: ModelRequest) -> Generator[None, None, AssistantMessage | None]:
     """Stream one answer. Returns None if it failed and a plugin wants another turn."""
     model = run.model
-    for payer in run.payers:
-        run.call(payer.budget.price, EMPTY_USAGE, model.provider, model.name)  # an unknown price fails before any cost
+    run.require_price(model)
     run.stage, run.call_status = "agent", request.status
     run.open_message("assistant")
     yield

@@ -16,7 +16,7 @@ from agent_sync.history.mending import CallIds, mend
 from agent_sync.loop.budget import Budget
 from agent_sync.loop.emitter import Emitter
 from agent_sync.loop.plugin import Plugin, collect_hooks
-from agent_sync.messages import AssistantMessage, Frozen, Message, Usage
+from agent_sync.messages import EMPTY_USAGE, AssistantMessage, Frozen, Message, Usage
 from agent_sync.providers.model import CallStatus, Model
 from agent_sync.providers.registry import resolve_model
 from agent_sync.result import Stage
@@ -154,6 +154,11 @@ class Run(Emitter):
                 run.budget.spend(usage, provider, model)
             except Exception as error:
                 run.fail(error)
+
+    def require_price(self, model: Model) -> None:
+        """Under a `max_cost`, fail before a model with no known price is called."""
+        for run in self.payers:
+            self.call(run.budget.price, EMPTY_USAGE, model.provider, model.name)
 
     def may_call_tools(self) -> bool:
         """Whether this run and its sponsors all have tool calls left."""

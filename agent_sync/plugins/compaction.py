@@ -102,6 +102,7 @@ class Compaction(Plugin):
             return False
         old: list[Message] = [message for message in view.head + view.tail[:cut] if message.role != "system"]
         words = min(max(min(size, self.at_tokens) // 16, 100), 1500)
+        run.require_price(self.model or run.model)  # or it would pass for a failed summary, for ever
         summariser = Summariser(run, self.model or run.model, words, is_last_resort=state.has_overflowed)
         try:
             old = _sent(run, uncompacted(run, old))

@@ -20,7 +20,14 @@ _LONGEST_NAME = 64
 _LONGEST_DESCRIPTION = 1024
 _LARGEST_FILE = 5_000_000
 _MOST_LISTED = 200
-_MEDIA_SUFFIXES = {".gif", ".jpeg", ".jpg", ".pdf", ".png"}
+_MEDIA = {  # each suffix's type, and how such a file begins
+    ".gif": ("image/gif", b"GIF8"),
+    ".jpeg": ("image/jpeg", b"\xff\xd8"),
+    ".jpg": ("image/jpeg", b"\xff\xd8"),
+    ".pdf": ("application/pdf", b"%PDF"),
+    ".png": ("image/png", b"\x89PNG"),
+    ".webp": ("image/webp", b"RIFF"),
+}
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,11 @@ class Skill:
             raise ToolError(f"The skill {self.name} has no file {path!r}; load it with no file to list them.")
         if file.stat().st_size > _LARGEST_FILE:
             raise ToolError(f"{path} is larger than {_LARGEST_FILE} bytes, so it cannot be loaded.")
-        if file.suffix.lower() in _MEDIA_SUFFIXES:
-            return Media.from_file(file)
+        if file.suffix.lower() in _MEDIA:
+            (media_type, opening), content = _MEDIA[file.suffix.lower()], file.read_bytes()
+            if not content.startswith(opening):  # such as a Git LFS pointer, which would spoil every later request
+                raise ToolError(f"{path} is not really {media_type}, so it cannot be loaded.")
+            return Media.from_bytes(content, media_type, file.name)
         try:
             return file.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:

@@ -115,7 +115,8 @@ def custom_headers(variable: str) -> dict[str, str]:
 
 def clean_headers(headers: Mapping[str, str] | None) -> dict[str, str]:
     """Headers that are safe to send. An error never shows a value."""
-    cleaned = {str(name).strip(): str(value).strip() for name, value in (headers or {}).items()}
+    given: Mapping[str, object] = headers or {}  # None comes from a variable that is not set
+    cleaned = {str(name).strip(): str(value).strip() for name, value in given.items() if value is not None}
     for name, value in cleaned.items():
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) or not (value.isascii() and value.isprintable()):
             raise ValueError(f"The header {name!r} holds a line break or a non-ASCII character; remove it.")

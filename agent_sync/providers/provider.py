@@ -52,6 +52,8 @@ class Provider:
     ) -> None:
         if not isinstance(retry, Retry):
             raise TypeError(f"retry must be a Retry, such as Retry(max_retries=2), not {retry!r}.")
+        if not isinstance(stream, bool):
+            raise TypeError(f"stream must be True or False, not {stream!r}.")
         check_seconds("connect_timeout", connect_timeout)
         check_seconds("first_output_timeout", first_output_timeout)
         check_seconds("idle_timeout", idle_timeout)

@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal
 import pytest
 from pydantic import BaseModel, Field, create_model
 
-from agent_sync import Agent, AssistantMessage, Media, ModelRequest, ProviderError, ToolCall, UserMessage
+from agent_sync import (
+    Agent,
+    AssistantMessage,
+    Media,
+    ModelRequest,
+    ProviderError,
+    ToolCall,
+    UserMessage,
+    create_provider,
+)
 from agent_sync.providers.formats import schemas
 from agent_sync.testing import call
 from tests.providers.support import HI, PDF, add, body_for, last_sent
@@ -273,3 +282,18 @@ def test_palmyra_gets_a_failed_result_with_no_status_and_in_its_own_turn(server,
     turns = body_for(server, "bedrock", [*HI, unanswered, *HI], model)["messages"]
     result = turns[2]["content"][0]["toolResult"]
     assert ("status" not in result, "failed" in result["content"][0]["text"], len(turns) == 5) == (is_plain,) * 3
+
+
+@pytest.mark.parametrize(
+    ("host", "url"),
+    [("box", "http://box:11434"), ("box:80", "http://box:80"), ("https://box.test/", "https://box.test")],
+)
+def test_ollamas_own_variable(monkeypatch, host, url):
+    monkeypatch.setenv("OLLAMA_HOST", host)
+    assert str(create_provider("ollama").endpoint.base_url) == url
+
+
+def test_a_header_from_an_unset_variable_is_left_out(server):
+    server.script("Hello")
+    Agent(server.model(headers={"X-Org": None})).invoke("Hi")
+    assert "x-org" not in server.requests[0].headers

@@ -294,3 +294,12 @@ def test_a_result_that_a_plugin_hides_cannot_be_read_back():
 
     result = create_smart_agent(ScriptedModel(reply), tools=[record], plugins=[Redact()]).invoke("Go")
     assert result.messages[4].text == "Hidden."
+
+
+def test_under_a_cost_limit_a_summariser_with_no_price_is_an_error():
+    pytest.importorskip("genai_prices")
+    model = ScriptedModel("Hello")
+    model.provider, model.name = "openai", "gpt-4o-mini"
+    agent = Agent(model, limits=Limits(max_cost=5), plugins=[Compaction(1000, model=ScriptedModel("Summary"))])
+    with pytest.raises(RunError, match="No price is known for scripted"):
+        agent.invoke("Hi", history=[{"role": role, "content": "word " * 300} for role in ["user", "assistant"] * 5])

@@ -33,6 +33,8 @@ def test_a_skill_is_listed_by_description_and_loaded_on_demand(tmp_path):
     assert load(tmp_path).text == "# Steps\n\n---\nAsk first.\n\nFiles of this skill:\nform.png\nreferences/limits.md"
     assert load(folder, file="references/limits.md").text == "At most 50."
     assert load([folder / "SKILL.md"], file="form.png").media[0].media_type == "image/png"
+    (folder / "form.png").write_text("version https://git-lfs.github.com/spec/v1")
+    assert load(tmp_path, file="form.png").is_error
     assert load(tmp_path, name="other").text.endswith("The skills are: refunds.")
 
 

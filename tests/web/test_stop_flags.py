@@ -142,3 +142,8 @@ def test_the_key_is_stable_across_releases_and_safe_for_any_id():
 def test_bad_arguments_are_refused(use, message):
     with pytest.raises((TypeError, ValueError), match=message):
         use()
+
+
+def test_an_asynchronous_client_is_refused():
+    with pytest.raises(TypeError, match="asynchronous"):
+        StopFlags(pytest.importorskip("redis.asyncio").Redis())

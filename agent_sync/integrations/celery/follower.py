@@ -81,8 +81,8 @@ class Follower:
             if type(event) is AgentEnd:
                 restore_output(event.result, self._agent.config)
         except Exception as error:
-            message = "Cannot read what the worker sent; run the same code on the workers as here."
-            raise StoredDataError(message) from error
+            cure = "run the same code on the workers as here, with output validators that pass on both"
+            raise StoredDataError(f"Cannot read what the worker sent; {cure}.") from error
         self._mirror.note(event)
         self._deliver(event)
 

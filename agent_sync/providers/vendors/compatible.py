@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -55,7 +56,8 @@ def create(name: str, base_url: str | None, api_key: ApiKey, **options: Any) -> 
     from agent_sync.providers.formats.chat_completions import ChatCompletions
 
     server = SERVERS[name]
-    url = base_url or (server.prefix and from_environment(f"{server.prefix}_BASE_URL")) or server.url
+    url = base_url or (server.prefix and from_environment(f"{server.prefix}_BASE_URL"))
+    url = url or (name == "ollama" and _ollama_host()) or server.url
     if not url:
         raise ValueError(f"{name} has no default address; pass base_url= to create_provider().")
     variables = (f"{server.prefix}_API_KEY",) if server.prefix else ()
@@ -70,3 +72,11 @@ def create(name: str, base_url: str | None, api_key: ApiKey, **options: Any) -> 
     is_bare = name in ("ollama", "vllm") and not BaseUrl(url).path
     wire = ChatCompletions(root="/v1" if is_bare else "", **server.quirks)
     return Provider(name, wire, url, auth, advice, **options)
+
+
+def _ollama_host() -> str | None:
+    """Ollama's own variable may leave out the scheme, and then the port too."""
+    host = from_environment("OLLAMA_HOST")
+    if not host or "://" in host:
+        return host
+    return f"http://{host}" if re.search(r":\d+(/|$)", host) else f"http://{host.rstrip('/')}:11434"
