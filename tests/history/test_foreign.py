@@ -2,10 +2,11 @@
 
 import base64
 import json
+import random
 
 import pytest
 
-from agent_sync import Agent, load_messages
+from agent_sync import Agent, dump_messages, load_messages
 from agent_sync.history.reading import read_messages
 from agent_sync.testing import ScriptedModel
 
@@ -219,3 +220,24 @@ def test_pydantic_ais_data_and_failures():
 def test_audio_is_refused_by_name():
     with pytest.raises(ValueError, match="audio/wav"):
         read_messages([{"role": "user", "parts": [{"inlineData": {"mimeType": "audio/wav", "data": DATA}}]}])
+
+
+def spoil(value, dice):
+    if dice.random() < 0.04:
+        return dice.choice([None, 1, True, "", "text", [], ["x"], {}, {"type": "text"}])
+    if isinstance(value, dict):
+        return {key: spoil(item, dice) for key, item in value.items() if dice.random() > 0.02}
+    return [spoil(item, dice) for item in value] if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("history", [RESPONSES, ANTHROPIC, BEDROCK, GEMINI, OLLAMA, PYDANTIC_AI])
+def test_a_damaged_history_is_refused_or_read_as_valid_messages(history):
+    dice, refused = random.Random(1), 0
+    for _ in range(1000):
+        try:
+            messages = read_messages([spoil(item, dice) for item in history])
+        except ValueError:
+            refused += 1
+        else:
+            assert load_messages(dump_messages(messages)) == messages
+    assert 0 < refused < 1000
