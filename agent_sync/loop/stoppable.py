@@ -16,7 +16,7 @@ T = TypeVar("T")
 class Stoppable:
     """The part of a `Run` that decides its outcome.
 
-    Invariant: whatever stops a run cancels its `token`, and the loop leaves with `AbortError` at its next check.
+    Invariant: whatever cuts a run short cancels its `token`, and the loop leaves with `AbortError` at its next check.
     """
 
     def __init__(self, token: CancellationToken, propagate: tuple[type[BaseException], ...]) -> None:
