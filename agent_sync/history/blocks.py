@@ -43,10 +43,10 @@ def attachment(block: Block) -> str | Media:
     source = block.get("source") or block
     if "text" in (source.get("type"), source.get("source_type")):
         return str(source.get("text") or source["data"])
-    media_type = _first(source, "media_type", "mime_type", "mimeType")
-    if url := _first(source, "url", "file_uri", "fileUri"):
+    media_type = first_of(source, "media_type", "mime_type", "mimeType")
+    if url := first_of(source, "url", "file_uri", "fileUri"):
         return _checked(Media.from_url(url, media_type or (_PDF if block.get("type") == "document" else None)))
-    if data := _first(source, "base64", "data", "bytes", "content"):
+    if data := first_of(source, "base64", "data", "bytes", "content"):
         return media(data, media_type)
     raise ValueError("it has an attachment with neither data nor a web address")
 
@@ -61,12 +61,12 @@ def from_gemini(part: Any) -> Any:
     """Its REST form is in camel case, and its SDK's in snake case. A call's id may be only its name."""
     if not isinstance(part, Mapping) or "type" in part:
         return part
-    if call := _first(part, "function_call", "functionCall"):
+    if call := first_of(part, "function_call", "functionCall"):
         return {"type": "tool_use", **call, "id": call.get("id") or call["name"]}
-    if answer := _first(part, "function_response", "functionResponse"):
+    if answer := first_of(part, "function_response", "functionResponse"):
         content = [encode_json(answer["response"]).decode(), *map(from_gemini, answer.get("parts") or ())]
         return {"type": "tool_result", "tool_use_id": answer.get("id") or answer["name"], "content": content}
-    if file := _first(part, "inline_data", "inlineData", "file_data", "fileData"):
+    if file := first_of(part, "inline_data", "inlineData", "file_data", "fileData"):
         return attachment(file)
     if unknown := [key for key, value in part.items() if value and not key.startswith(("text", "thought"))]:
         return {"type": unknown[0]}
@@ -104,7 +104,8 @@ def _from_bedrock(block: Block) -> Any:
     return block
 
 
-def _first(fields: Block, *names: str) -> Any:
+def first_of(fields: Block, *names: str) -> Any:
+    """The first of these fields that has a value."""
     return next(filter(None, map(fields.get, names)), None)
 
 

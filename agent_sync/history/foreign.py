@@ -77,7 +77,7 @@ def _from_blocks(item: Item) -> Iterator[Item]:
 
 
 def _reasoning_in(block: Item) -> str:
-    found: Any = next(filter(None, map(block.get, (*_REASONING, "text", "summary", "content"))), "")
+    found = blocks.first_of(block, *_REASONING, "text", "summary", "content") or ""
     if isinstance(found, str):
         return found
     return "\n\n".join(part.get("text", "") for part in (found if isinstance(found, list) else [found]))

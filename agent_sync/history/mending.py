@@ -98,10 +98,9 @@ def without_unfinished_answer(messages: list[Message]) -> list[Message]:
             if message.stop_reason in ("aborted", "error") or message.is_blank:
                 del kept[index]
                 continue
-            if message.stop_reason == "length" and not message.tool_calls:
-                raise ValueError("The history ends with an answer that met max_tokens; pass a prompt to go on.")
             if not message.tool_calls:
-                raise ValueError("The history ends with a finished answer; pass a prompt to go on.")
+                answer = "an answer that met max_tokens" if message.stop_reason == "length" else "a finished answer"
+                raise ValueError(f"The history ends with {answer}; pass a prompt to go on.")
         if message.role != "custom":
             break
     if not any(m.role == "custom" or m.role == "assistant" or (m.role != "tool" and outgoing([m])) for m in kept):

@@ -7,8 +7,6 @@ from typing import Any, Protocol
 
 from pydantic import ValidationError
 
-from agent_sync.history import blocks
-from agent_sync.history.foreign import as_chat_messages
 from agent_sync.jsontext import decode_json, encode_json
 from agent_sync.messages import (
     MESSAGE_TYPES,
@@ -103,6 +101,8 @@ def _add(item: Any, messages: list[Message]) -> None:
             raise TypeError(f"it is {type(item).__name__}; pass a dict with 'role' and 'content'")
     if "content" not in item and "text" in item and item.get("role") in MESSAGE_TYPES:
         return messages.append(MESSAGE_TYPES[item["role"]].model_validate(item))
+    from agent_sync.history.foreign import as_chat_messages  # most programs never need it
+
     for each in as_chat_messages(item):
         message = _read(each)
         if each.get("continues") and messages and messages[-1].role == message.role == "assistant":
@@ -192,6 +192,8 @@ def _read_part(part: Any) -> str | Media:
         if url := file.get("file_url") or file.get("url"):
             found = Media.from_url(url, file.get("mime_type") or "application/pdf")
         else:
+            from agent_sync.history import blocks
+
             data = file["file_data"]
             found = Media.from_url(data) if data.startswith("data:") else blocks.media(data)
         return found.replace(name=file.get("filename")).validated()

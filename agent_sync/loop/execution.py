@@ -31,11 +31,13 @@ WITHHELD = "The tool ran, but its output was withheld."
 class Execution:
     """`result` always holds what would be true if the run ended now."""
 
+    result: ToolResultMessage
+
     def __init__(self, run: Run, call: ToolCall) -> None:
         self.run, self.call = run, call
         resumed = run.resumed.get(call.id)
         self._has_begun = resumed is not None and resumed.saved is not None  # before the pause
-        self.result = self._error(INTERRUPTED if self._has_begun else NOT_RUN)
+        self.leave_undone(waiting=False)
         self.tool: Tool | None = None
         self.pause: Pause | None = None
         self.gives_up_at = inf

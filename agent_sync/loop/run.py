@@ -139,7 +139,7 @@ class Run(Emitter):
     def adopt(self, child: Run) -> None:
         """Make a run that has not begun spend this one's budgets, and let the same exceptions through."""
         child.parent, child.sponsors = self, self.payers
-        child.propagate += self.propagate
+        child.propagate = child.config.propagate + self.propagate
 
     def commit(self, message: Message) -> None:
         """Add a message to the transcript, and only then announce it."""
