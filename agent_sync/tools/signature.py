@@ -55,7 +55,7 @@ class Signature:
         model_fields: dict[str, Any] = {}
         for parameter in parameters.values():
             annotation = _annotation(source, parameter, name)
-            if ToolContext in (annotation, *typing.get_args(annotation)):
+            if _is_context(annotation):
                 self._context_names.append(parameter.name)
                 continue
             # Fields get neutral names, since a parameter may be called `json`, `copy` or `_id`.
@@ -119,6 +119,14 @@ def describe_problems(error: ValidationError) -> str:
     """A validation error in a form that a model can act on."""
     problems = error.errors(include_url=False, include_input=False)[:_MOST_PROBLEMS]
     return "; ".join(": ".join(filter(None, (".".join(map(str, p["loc"])), p["msg"]))) for p in problems)
+
+
+def _is_context(annotation: Any) -> bool:
+    """Whether it is `ToolContext` or `ToolContext[T]`, alone or inside `Optional` or `Annotated`."""
+    origin = typing.get_origin(annotation)
+    if origin in (Annotated, typing.Union, types.UnionType):
+        return any(map(_is_context, typing.get_args(annotation)))
+    return (origin or annotation) is ToolContext
 
 
 def _source_of(function: Any) -> Any:
