@@ -20,6 +20,8 @@ from agent_sync.log import log
 
 T = TypeVar("T")
 
+_LISTENER_PATIENCE = 1.0
+
 
 class _Requestable(Protocol):
     @property
@@ -55,6 +57,7 @@ class CancellationToken(threading.Event):
         self._listeners: dict[object, Callable[[], object]] = {}
         self._links: list[Callable[[], object]] = []
         self._parents: list[CancellationToken] = []
+        self._ancestors: list[CancellationToken] = []  # each once, however many paths lead to it
         self._flags: list[Flag] = []
         self._expires = inf
         if timeout is not None:
@@ -63,8 +66,11 @@ class CancellationToken(threading.Event):
         for parent in parents:
             if isinstance(parent, CancellationToken):
                 self._parents.append(parent)
+                self._ancestors += (*parent._ancestors, parent)
             elif parent is not None:
                 self._flags.append(Flag(parent))
+        if len(self._parents) > 1:
+            self._ancestors = list(dict.fromkeys(self._ancestors))
 
     def cancel(self, reason: str = "cancelled") -> None:
         """Cancel, and run the listeners on this thread. The first reason wins."""
@@ -79,7 +85,7 @@ class CancellationToken(threading.Event):
     def is_cancellation_requested(self) -> bool:
         """Whether it has been cancelled."""
         if not self._cause and not self._links:
-            self._catch_up(CancellationToken.is_set, Flag.is_raised)
+            self._catch_up(_is_raised_unwatched)
         return bool(self._cause)
 
     @property
@@ -90,7 +96,7 @@ class CancellationToken(threading.Event):
     @property
     def deadline(self) -> float:
         """The `time.monotonic()` at which it or an ancestor times out; infinity if never."""
-        return min([self._expires, *(parent.deadline for parent in self._parents)])
+        return min([token._expires for token in (*self._ancestors, self)])
 
     def poll(self, *, slow_flags: bool = True, propagate: tuple[type[BaseException], ...] = ()) -> bool:
         """As `is_cancellation_requested`, but read the flags now rather than wait for the poller.
@@ -98,10 +104,7 @@ class CancellationToken(threading.Event):
         A slow flag is one whose last read took over 100 ms. What a flag raises is logged, unless it must `propagate`.
         """
         if not self._cause:
-            self._catch_up(
-                lambda parent: parent.poll(slow_flags=slow_flags, propagate=propagate),
-                lambda flag: (slow_flags or not flag.is_slow) and flag.is_raised(propagate),
-            )
+            self._catch_up(lambda _, flag: (slow_flags or not flag.is_slow) and flag.is_raised(propagate))
         return bool(self._cause)
 
     def raise_if_cancelled(self) -> None:
@@ -114,6 +117,9 @@ class CancellationToken(threading.Event):
 
         The newest listener runs first, so a slow one that was added before a run cannot delay its hang-up.
         """
+        return self._subscribe(listener)
+
+    def _subscribe(self, listener: Callable[[], object]) -> Callable[[], None]:
         key = object()
         self._listeners[key] = listener
         # Added first, checked second: a cancel in between is seen by one side, and the pop lets only one call it.
@@ -127,7 +133,7 @@ class CancellationToken(threading.Event):
         """Sleep until it is cancelled, and return True, or until `timeout`, and return False."""
         if not self.is_cancellation_requested and (timeout is None or timeout > 0):
             woken: Inbox[bool] = Inbox()
-            unsubscribe = self.on_cancellation_requested(partial(woken.put, True))
+            unsubscribe = self._subscribe(partial(woken.put, True))
             try:
                 woken.get(inf if timeout is None else monotonic() + timeout)
             finally:
@@ -154,21 +160,30 @@ class CancellationToken(threading.Event):
         """The earliest cause that is known without running anybody's code."""
         if self._cause:
             return self._cause["first"]
-        earliest = (self._expires, "timeout") if self._expires <= monotonic() else None
-        for parent in self._parents:
-            if (cause := parent._known_cause()) and (earliest is None or cause < earliest):
+        earliest = None
+        for token in (*self._ancestors, self):
+            if token._cause:
+                cause = token._cause["first"]
+            elif (expires := token._expires) < inf and expires <= monotonic():
+                cause = (expires, "timeout")
+            else:
+                continue
+            if earliest is None or cause < earliest:
                 earliest = cause
         return earliest
 
-    def _catch_up(self, is_cancelled: Callable[[CancellationToken], bool], is_raised: Callable[[Flag], bool]) -> None:
-        if self._expires < inf and self._expires <= monotonic():
+    def _catch_up(self, is_raised: Callable[[CancellationToken, Flag], bool]) -> None:
+        if self._known_cause():
             return self.cancel()
-        for parent in self._parents:
-            if is_cancelled(parent):
-                return self.cancel()
-        for flag in self._flags:
-            if is_raised(flag):
-                return self.cancel(flag.reason)
+        for token in (*self._ancestors, self):
+            for flag in token._flags:
+                if is_raised(token, flag):
+                    token.cancel(flag.reason)
+                    return self.cancel()
+
+    def _time_out(self) -> None:
+        if self._expires < inf:  # a scoped token may have dropped its timeout since the timer was set
+            self.cancel("timeout")
 
     def _notify(self) -> None:
         while True:
@@ -205,12 +220,70 @@ class CancellationToken(threading.Event):
     def _link(self) -> list[Callable[[], object]]:
         links: list[Callable[[], object]] = []
         for parent in self._parents:
-            links.append(parent.on_cancellation_requested(self.cancel))
+            links.append(parent._subscribe(self.cancel))
         for flag in self._flags:
             links.append(Poller(flag, self.cancel, lambda: bool(self._cause)).stop)
         if self._expires < inf:
-            links.append(call_at(self._expires, partial(self.cancel, "timeout")))
+            links.append(call_at(self._expires, self._time_out))
         return links
+
+
+class ScopedToken(CancellationToken):
+    """The token of one tool call, which `close()` ends.
+
+    From then on its timeout and its listeners never fire. Child tokens and `wait()` still follow its parents,
+    so a background run that was begun in the tool stops with the outer run.
+    """
+
+    def __init__(self, *parents: TokenLike | None, timeout: float | None = None) -> None:
+        super().__init__(*parents, timeout=timeout)
+        self._closed = False
+        self._subscriptions: dict[object, Callable[[], None]] = {}
+        self._in_flight: dict[Inbox[bool], int] = {}  # for each running listener, its end and its thread
+
+    def on_cancellation_requested(self, listener: Callable[[], object]) -> Callable[[], None]:
+        """Call `listener` once on cancel, unless the token is closed by then."""
+        key = object()
+        self._subscriptions[key] = self._subscribe(partial(self._call_while_open, listener))
+        if self._closed:
+            self._drop(key)
+        return partial(self._drop, key)
+
+    def close(self) -> None:
+        """Drop the timeout and the listeners, and wait briefly for one that is running on another thread."""
+        self._closed = True
+        if self._expires < inf:
+            if self._expires <= monotonic():
+                self.cancel()
+            self._expires = inf
+        if self._subscriptions:
+            for key in list(self._subscriptions):
+                self._drop(key)
+        if self._in_flight:
+            until = monotonic() + _LISTENER_PATIENCE
+            for ended, thread in self._in_flight.copy().items():
+                if thread != threading.get_ident():
+                    ended.get(until)
+                    self._in_flight.pop(ended, None)
+
+    def _drop(self, key: object) -> None:
+        if unsubscribe := self._subscriptions.pop(key, None):
+            unsubscribe()
+
+    def _call_while_open(self, listener: Callable[[], object]) -> None:
+        # Marked first, checked second: either `close` sees this call, or this call sees the close.
+        ended: Inbox[bool] = Inbox()
+        self._in_flight[ended] = threading.get_ident()
+        try:
+            if not self._closed:
+                listener()
+        finally:
+            self._in_flight.pop(ended, None)
+            ended.put(True)
+
+
+def _is_raised_unwatched(owner: CancellationToken, flag: Flag) -> bool:
+    return not owner._links and flag.is_raised()  # the poller reads the flags of a linked token
 
 
 def _call_all(functions: list[Callable[[], object]]) -> None:
@@ -235,7 +308,7 @@ def call_on_worker(function: Callable[[], T], token: CancellationToken) -> T:
             outcomes.put(lambda: value)
 
     token.raise_if_cancelled()
-    unsubscribe = token.on_cancellation_requested(partial(outcomes.put, None))
+    unsubscribe = token._subscribe(partial(outcomes.put, None))
     try:
         spawn(work)
         outcome = outcomes.get()
