@@ -55,7 +55,7 @@ def _choose_model(target: str | None, name: str | None, base_url: str | None) ->
     wanted = target or name or "default"
     if not base_url:
         return wanted
-    key = os.environ.get(_KEY_VARIABLE)
+    key = os.environ.get(_KEY_VARIABLE, ...)
     provider, _, model = wanted.partition(":")
     if target and model and provider in PROVIDER_NAMES:  # a model's own name may hold a colon, as qwen3:8b does
         return create_provider(provider, base_url=base_url, api_key=key).model(model)

@@ -16,6 +16,7 @@ ApiKey = str | Callable[[], str] | None
 
 _API_ROOT = r"(/openai)?(/v\d\w*)?"
 _PASTED_ENDPOINT = r"/(chat/completions|responses|v1/messages)$"
+_EMPTY_KEY = "the one given was empty or None, so pass a key, or leave the argument out to use the environment's"
 
 
 class BaseUrl:
@@ -57,7 +58,10 @@ class BaseUrl:
 
 @dataclass(frozen=True)
 class KeyAuth:
-    """Sends a key in one header. With no `key`, `variables` are read at each attempt."""
+    """Sends a key in one header. `variables` are read, at each attempt, only if `key` is None.
+
+    A key that was given and is empty never falls back on them, since they may hold someone else's.
+    """
 
     key: ApiKey = field(repr=False)
     variables: tuple[str, ...] = ()
@@ -70,14 +74,16 @@ class KeyAuth:
             raise TypeError(f"api_key must be text or a function that returns it, not {type(self.key).__name__}.")
 
     def __call__(self, url: str, body: bytes) -> Mapping[str, str]:
-        key = self.key() if callable(self.key) else self.key
-        if key is None:
-            key = from_environment(*self.variables) or ""
-        if not isinstance(key, str):
+        key = from_environment(*self.variables) if self.key is None else self.key
+        if callable(key):
+            key = key()
+        if not isinstance(key, str | None):
             raise AuthenticationError(f"The api_key function returned {type(key).__name__}; it must return text.")
-        if not (key := key.strip().removeprefix("\ufeff")):
+        if not (key := (key or "").strip().removeprefix("\ufeff")):
+            if callable(self.key):
+                raise AuthenticationError("There is no API key, because the api_key function returned nothing.")
             if self.cure:
-                raise AuthenticationError(f"There is no API key; {self.cure}.")
+                raise AuthenticationError(f"There is no API key; {self.cure if self.key is None else _EMPTY_KEY}.")
             return {}
         if not (key.isascii() and key.isprintable()):
             raise AuthenticationError("The API key holds a line break or a non-ASCII character; copy it again.")
@@ -92,6 +98,11 @@ def either(first: Auth, second: Auth) -> Auth:
 def from_environment(*variables: str) -> str | None:
     """The first of these variables that is set and not blank."""
     return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), None)
+
+
+def is_environments_key(api_key: ApiKey, *variables: str) -> bool:
+    """Whether calls are made with the environment's key, and so may carry the environment's headers."""
+    return api_key is None or (isinstance(api_key, str) and api_key.strip() == from_environment(*variables))
 
 
 def check_region(name: str, value: str) -> str:

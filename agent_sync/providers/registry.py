@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
+from types import EllipsisType
 from typing import Any
 
 from agent_sync.providers.address import ApiKey
@@ -17,8 +18,13 @@ _MODULES = _VENDORS | {"openai-chat": "openai"} | dict.fromkeys(SERVERS, "compat
 PROVIDER_NAMES = tuple(sorted(_MODULES))
 
 
-def create_provider(name: str, *, base_url: str | None = None, api_key: ApiKey = None, **options: Any) -> Provider:
+def create_provider(
+    name: str, *, base_url: str | None = None, api_key: ApiKey | EllipsisType = ..., **options: Any
+) -> Provider:
     """A provider by name. `api_key` may be a function, called for each attempt.
+
+    Leave `api_key` out to use the environment's key. Beside a `base_url`, None means that there is no key, so that
+    a tenant who has set an address and no key is never sent yours.
 
     All take `headers`, `retry`, `stream`, `connect_timeout`, `first_output_timeout` and `idle_timeout`. Some also
     take `api_version`, `credentials`, `region`, `profile`, `project` or `location`.
@@ -32,8 +38,18 @@ def create_provider(name: str, *, base_url: str | None = None, api_key: ApiKey =
             f"{name} has no option {unknown[0]}; use base_url, api_key, {', '.join(known)},"
             " and give model settings to .model()."
         )
-    provider: Provider = create(name, base_url, api_key, **options)
+    provider: Provider = create(name, base_url, _key_to_use(base_url, api_key, options), **options)
     return provider
+
+
+def _key_to_use(base_url: str | None, api_key: ApiKey | EllipsisType, options: dict[str, Any]) -> ApiKey:
+    """The key as a vendor takes it: None to look in the environment, and "" for no key at all."""
+    logins = [options[login] for login in ("credentials", "profile") if login in options]
+    if api_key is not ...:
+        logins.append(api_key)
+    if base_url and logins and all(login is None for login in logins):
+        return ""
+    return None if api_key is ... else api_key
 
 
 def resolve_model(model: Model | str) -> Model:

@@ -23,7 +23,7 @@ def url_of(name, model="m", **options):
 
 def sent(server, name, model="m", **options):
     server.script("Fine.")
-    server.provider(name, **{"api_key": None, **options}).complete(model=model, messages=HI)
+    server.provider(name, **{"api_key": ..., **options}).complete(model=model, messages=HI)
     return server.requests[-1]
 
 
@@ -100,7 +100,7 @@ def test_a_string_and_the_vendors_variables_are_enough(server, monkeypatch, name
 
 @pytest.mark.parametrize("name", ["openai", "azure", "anthropic", "gemini", "groq"])
 def test_a_missing_key_is_named_at_the_first_call(server, name):
-    agent = Agent(server.model(name, api_key=None))
+    agent = Agent(server.model(name, api_key=...))
     error = agent.stream("Hi").result().error
     assert isinstance(error, AuthenticationError) and f"{name.upper()}_" in str(error) and server.requests == []
 
@@ -220,7 +220,7 @@ def test_an_aws_profile_gives_the_region_and_beats_an_ambient_key(server, monkey
     assert "AKIDWORK" in authorization and "/eu-west-3/bedrock/" in authorization
     server.script(refuse(403, "The canonical string had x-amz-security-token:session-secret in it."))
     with pytest.raises(AuthenticationError, match=r"token:\*\*\* in it"):
-        server.provider("bedrock", api_key=None, profile="work").complete(model="m", messages=HI)
+        server.provider("bedrock", api_key=..., profile="work").complete(model="m", messages=HI)
     with pytest.raises(ValueError, match="play.*check profile="):
         create_provider("bedrock", profile="play")
 
@@ -282,7 +282,7 @@ def service_account(token_server, tmp_path, monkeypatch):
 def test_google_credentials_give_the_project_and_are_refreshed_when_stale(server, service_account, life, tokens):
     service_account.life = life
     server.script("One.", "Two.")
-    provider = server.provider("vertex", api_key=None)
+    provider = server.provider("vertex", api_key=...)
     for model in ("gemini-3-pro", "claude-opus-4-6"):
         provider.complete(model=model, messages=HI)
     assert [request.headers["authorization"] for request in server.requests] == [f"Bearer token-{n}" for n in tokens]
@@ -318,7 +318,7 @@ def test_an_entra_token_is_cached_and_beats_an_ambient_key(server, monkeypatch):
     scopes = []
     server.script("One.", "Two.")
     provider = server.provider(
-        "azure", api_key=None, credentials=entra_credential(lambda scope: scopes.append(scope) or "entra")
+        "azure", api_key=..., credentials=entra_credential(lambda scope: scopes.append(scope) or "entra")
     )
     for _ in range(2):
         provider.complete(model="m", messages=HI)
@@ -356,7 +356,7 @@ def test_a_cancel_does_not_wait_for_a_refresh(server, name, options):
         release.wait(PATIENCE)
         returned.set()
 
-    model = server.model(name, api_key=None, credentials=slow_credentials(name, refresh), **options)
+    model = server.model(name, api_key=..., credentials=slow_credentials(name, refresh), **options)
     result = Agent(model).invoke("Hi", cancellation_token=token)
     assert (result.status, result.usage.total_tokens) == ("cancelled", 0) and not returned.is_set()
     release.set()
@@ -373,7 +373,7 @@ def test_a_malformed_key_is_refused_unseen(server, key):
 def test_secrets_in_the_address_are_sent_and_never_shown(server):
     server.script(refuse(400, "Saw dXNlcjpwQHNz and query-secret."))
     provider = server.provider(
-        api_key=None, base_url=server.url.replace("//", "//user:p%40ss@") + "/v1?key=query-secret"
+        api_key=..., base_url=server.url.replace("//", "//user:p%40ss@") + "/v1?key=query-secret"
     )
     with pytest.raises(ProviderError, match=r"Saw \*\*\* and \*\*\*"):
         provider.complete(model="m", messages=HI)

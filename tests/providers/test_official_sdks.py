@@ -134,6 +134,7 @@ TURN = say("Hel", "lo", reasoning=["Hm."], calls=[("add", {"a": 1, "b": 2})])
 
 def test_openai_reads_chat_completions(server, monkeypatch):
     openai = pytest.importorskip("openai")
+    monkeypatch.setenv("OPENAI_API_KEY", "scripted-key")
     monkeypatch.setenv("OPENAI_ORG_ID", "org-1")
     monkeypatch.setenv("OPENAI_PROJECT_ID", "proj-1")
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: red\nX-Cost-Centre: 7")
@@ -182,7 +183,7 @@ def test_anthropic_reads_messages(server, monkeypatch):
     assert (thinking.thinking, text.text, use.input) == ("Hm.", "Hello", {"a": 1, "b": 2})
     version = server.requests[0].headers["anthropic-version"]
     assert (
-        same_call(server, "anthropic", "authorization", api_key=None, api_version=version)[1]["anthropic-version"]
+        same_call(server, "anthropic", "authorization", api_key=..., api_version=version)[1]["anthropic-version"]
         == version
     )
 
@@ -229,7 +230,7 @@ def test_claude_on_vertex_is_addressed_as_its_sdk_does(server):
         "vertex",
         "authorization",
         model=model,
-        api_key=None,
+        api_key=...,
         credentials=credentials,
         project="p",
         location="us-east5",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from agent_sync.providers.address import ApiKey, KeyAuth, custom_headers, from_environment
+from agent_sync.providers.address import ApiKey, KeyAuth, custom_headers, from_environment, is_environments_key
 from agent_sync.providers.faults import Advice
 from agent_sync.providers.provider import Provider
 from agent_sync.providers.wire import WireFormat, present
@@ -21,14 +21,18 @@ def create(name: str, base_url: str | None, api_key: ApiKey, **options: Any) -> 
     """Reads the variables that OpenAI's SDK reads."""
     url = base_url or from_environment("OPENAI_BASE_URL") or "https://api.openai.com/v1"
     auth = KeyAuth(api_key, ("OPENAI_API_KEY",), cure="set OPENAI_API_KEY, or give create_provider an api_key=")
+    headers = _account_headers() if is_environments_key(api_key, "OPENAI_API_KEY") else {}
+    return Provider(
+        name, _wire(name), url, auth, Advice(key="the API key (api_key= or OPENAI_API_KEY)"), headers, **options
+    )
+
+
+def _account_headers() -> dict[str, str]:
     account = {
         "OpenAI-Organization": from_environment("OPENAI_ORG_ID"),
         "OpenAI-Project": from_environment("OPENAI_PROJECT_ID"),
     }
-    headers = present(**account) | custom_headers("OPENAI_CUSTOM_HEADERS")
-    return Provider(
-        name, _wire(name), url, auth, Advice(key="the API key (api_key= or OPENAI_API_KEY)"), headers, **options
-    )
+    return present(**account) | custom_headers("OPENAI_CUSTOM_HEADERS")
 
 
 def _wire(name: str) -> WireFormat:
