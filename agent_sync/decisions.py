@@ -34,6 +34,8 @@ class PendingCall(ToolCall):
     """A call that waits for a person: for approval or, if it has a `question`, for an answer in text."""
 
     question: str | None = None
+    call_id: str = ""
+    """The tool call that asks. One call may ask several times, and `id` is new each time."""
 
 
 Decision = bool | Deny | str

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import base64
 import os
-from functools import cache
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -17,28 +17,13 @@ else:
     from pydantic import JsonValue
 
 StopReason = Literal["stop", "tool_use", "length", "refusal", "aborted", "error"]
-
-_set_values, _set_names, _set_extra, _set_private = (
-    vars(BaseModel)[slot].__set__
-    for slot in ("__dict__", "__pydantic_fields_set__", "__pydantic_extra__", "__pydantic_private__")
-)
+ResultStatus = Literal["finished", "denied", "not_run", "unknown", "waiting", "suspended"]
 
 
 class Frozen(BaseModel):
     """An immutable model whose validator is built only if something needs validating."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
-
-    @classmethod
-    def trusted(cls, **fields: Any) -> Self:
-        """Build from values known to be valid, several times faster than `model_construct`."""
-        self = object.__new__(cls)
-        defaults, names = _fields_of(cls)
-        _set_values(self, defaults | fields)
-        _set_names(self, names)  # shared, since a frozen model never changes it
-        _set_extra(self, None)
-        _set_private(self, None)
-        return self
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -50,20 +35,6 @@ class Frozen(BaseModel):
         """Itself, checked again, since a copy's changes were not."""
         self.model_validate(vars(self))
         return self
-
-
-def slim(messages: list[Message]) -> list[Message]:
-    """Let messages just read from storage share their sets of field names, which are half of their memory."""
-    for message in messages:
-        _set_names(message, _fields_of(type(message))[1])
-        if type(message) is AssistantMessage:
-            _set_names(message.usage, _fields_of(Usage)[1])
-    return messages
-
-
-@cache
-def _fields_of(model: type[Frozen]) -> tuple[dict[str, Any], set[str]]:
-    return {name: field.default for name, field in model.model_fields.items()}, set(model.model_fields)
 
 
 class Usage(Frozen):
@@ -82,7 +53,7 @@ class Usage(Frozen):
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: Usage) -> Usage:
-        return Usage.trusted(
+        return Usage(
             input_tokens=self.input_tokens + other.input_tokens,
             output_tokens=self.output_tokens + other.output_tokens,
             cache_read_tokens=self.cache_read_tokens + other.cache_read_tokens,
@@ -92,7 +63,7 @@ class Usage(Frozen):
         )
 
 
-EMPTY_USAGE = Usage.trusted()
+EMPTY_USAGE = Usage()
 
 
 class Media(Frozen):
@@ -150,22 +121,70 @@ class ToolCall(Frozen):
     invalid_arguments: str | None = None
 
 
-class SystemMessage(Frozen):
+class Citation(Frozen):
+    """A source of an answer. `start` and `end` are indexes into the message's text, where the provider gives them."""
+
+    url: str | None = None
+    title: str | None = None
+    quote: str | None = None
+    start: int | None = None
+    end: int | None = None
+
+
+class HostedCall(Frozen):
+    """A tool that the provider ran on its own side, such as a web search."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    output: JsonValue = None
+
+
+class TokenLogprob(Frozen):
+    """One token of an answer, and the natural logarithm of its probability."""
+
+    token: str
+    logprob: float
+
+
+_NOT_COMPARED = {"id": None, "created_at": None, "meta": None, "unchecked": None}
+
+
+class BaseMessage(Frozen):
+    """What every message has. None of these fields is sent to a model, and `==` ignores them."""
+
+    id: str | None = Field(default=None, repr=False)
+    """Set when the message is committed, and the same after any reload."""
+    created_at: datetime | None = Field(default=None, repr=False)
+    """When it was committed, in UTC. It is None if the message was stored with no time."""
+    meta: dict[str, JsonValue] = Field(default_factory=dict, repr=False)
+    """Your application's own JSON, such as a rating."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(self) | _NOT_COMPARED == vars(other) | _NOT_COMPARED
+
+    def __hash__(self) -> int:
+        return hash((type(self), vars(self)["text"]))
+
+
+class SystemMessage(BaseMessage):
     """Instructions kept in the transcript."""
 
     role: Literal["system"] = "system"
     text: str
 
 
-class UserMessage(Frozen):
-    """What the user said, and any images or PDFs."""
+class UserMessage(BaseMessage):
+    """What the user said, and any attachments."""
 
     role: Literal["user"] = "user"
     text: str
     media: tuple[Media, ...] = ()
+    unchecked: bool = Field(default=False, repr=False)
+    """Set it on history that a browser supplied. The input guardrails then see it, and it is dropped if they deny."""
 
 
-class AssistantMessage(Frozen):
+class AssistantMessage(BaseMessage):
     """One answer of a model, whole or cut.
 
     `replay` is opaque JSON, such as reasoning signatures, that only the provider that made it gets back.
@@ -183,14 +202,18 @@ class AssistantMessage(Frozen):
     provider: str = ""
     api: str = ""
     replay: dict[str, Any] | None = None
+    media: tuple[Media, ...] = ()
+    citations: tuple[Citation, ...] = ()
+    hosted_calls: tuple[HostedCall, ...] = ()
+    logprobs: tuple[TokenLogprob, ...] = ()
 
     @property
     def is_blank(self) -> bool:
-        """Whether it holds nothing that a provider would accept as a turn."""
-        return not self.tool_calls and not self.text.strip()
+        """Whether it has no text, tool call or media."""
+        return not self.tool_calls and not self.text.strip() and not self.media
 
 
-class ToolResultMessage(Frozen):
+class ToolResultMessage(BaseMessage):
     """The answer to one tool call."""
 
     role: Literal["tool"] = "tool"
@@ -199,14 +222,25 @@ class ToolResultMessage(Frozen):
     text: str
     media: tuple[Media, ...] = ()
     is_error: bool = False
+    status: ResultStatus = "finished"
+    """What became of the call.
+
+    It is "finished" if the tool returned or raised, "denied" if a person or a plugin refused it, "not_run" if it
+    never began for another reason, and "unknown" if it was cut off and may have taken effect. In a paused run it is
+    "waiting", or "suspended" if the tool had begun.
+    """
+    amended: bool = False
+    """Whether a person changed the call's arguments when approving it."""
+    data: JsonValue = None
+    """What the tool gave as `ToolResult(data=)`. It is never sent to a model."""
 
     @classmethod
-    def error(cls, call: ToolCall, text: str) -> ToolResultMessage:
+    def error(cls, call: ToolCall, text: str, status: ResultStatus = "finished") -> ToolResultMessage:
         """An error result for `call`."""
-        return cls.trusted(tool_call_id=call.id, tool_name=call.name, text=text, is_error=True)
+        return cls(tool_call_id=call.id, tool_name=call.name, text=text, is_error=True, status=status)
 
 
-class CustomMessage(Frozen):
+class CustomMessage(BaseMessage):
     """An application's own entry, with JSON `data`. No model sees it unless `convert_to_llm` converts it."""
 
     role: Literal["custom"] = "custom"

@@ -16,8 +16,8 @@ from agent_sync.conversation.state import State
 from agent_sync.decisions import Decision, PendingCall
 from agent_sync.errors import ConversationConflictError
 from agent_sync.events import Event
-from agent_sync.history.mending import mend
 from agent_sync.history.reading import Prompt, read_messages
+from agent_sync.history.repair import repair
 from agent_sync.loop.background_stream import start
 from agent_sync.loop.driver import invoke
 from agent_sync.loop.entry import RunOptions
@@ -54,7 +54,7 @@ class Conversation(Generic[OutputT]):
         self.agent = agent
         self.id = os.urandom(16).hex() if id is None else id
         check_id(self.id)
-        opening = mend(read_messages(messages, "messages"))
+        opening = repair(read_messages(messages, "messages"))
         self._state = State(None if store is None else StoredTranscript(store, self.id))
         self._remarks = Remarks()
         self._subscribers: Subscribers = {}
@@ -239,4 +239,4 @@ class Conversation(Generic[OutputT]):
             if self._hold is hold:
                 self._hold = None
             if not (self._hold and self._hold.is_active):
-                self._state.mend()
+                self._state.repair()

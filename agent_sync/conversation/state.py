@@ -7,7 +7,7 @@ import json
 from pydantic_core import to_jsonable_python
 
 from agent_sync.errors import ConversationConflictError
-from agent_sync.history.mending import mend
+from agent_sync.history.repair import repair
 from agent_sync.history.stored import message_to_dict
 from agent_sync.messages import Message
 from agent_sync.stores.transcript import SavedPause, StoredTranscript
@@ -29,12 +29,12 @@ class State:
         if self._stored:
             self.messages, self.pause = self._stored.read()
             self._saved, self._is_saved = len(self.messages), True
-            self.mend()
+            self.repair()
             self.checkpoint()  # seals it
 
-    def mend(self) -> None:
+    def repair(self) -> None:
         """Answer the calls of a run that never ended. The store gets that with the next change."""
-        mended = mend(self.messages)
+        mended = repair(self.messages)
         if len(mended) != len(self.messages):
             self._saved, self.messages = min(self._saved, shared_length(self.messages, mended)), mended
 

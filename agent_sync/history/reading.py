@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any, Protocol
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
+from agent_sync.history.repair import OUTCOME_UNKNOWN, PLACEHOLDERS
 from agent_sync.jsontext import decode_json, encode_json
 from agent_sync.messages import (
     MESSAGE_TYPES,
@@ -32,6 +34,7 @@ _SPEECHLESS = frozenset(["tool_calls", "function_call", "refusal"])  # an assist
 _PART_TYPES = ("text", "input_text", "output_text", "refusal", "image_url", "input_image", "file", "input_file")
 _PART_FIELDS = ("text", "refusal", "image_url", "file", "file_data", "file_url")
 _OWN_TYPES = frozenset(MESSAGE_TYPES.values())
+_STATUS_OF_SENTENCE = {OUTCOME_UNKNOWN: "unknown"} | {text: status for status, text in PLACEHOLDERS.items()}
 
 
 def read_messages(items: Iterable[MessageLike] | None, name: str = "history") -> list[Message]:
@@ -45,15 +48,33 @@ def read_messages(items: Iterable[MessageLike] | None, name: str = "history") ->
     if _OWN_TYPES.issuperset(map(type, given)):
         return given
     messages: list[Message] = []
+    validators = _validators()
     for index, item in enumerate(given):
         try:
-            if type(item) is dict and "role" in item and type(item.get("content")) is str and "images" not in item:
+            if type(item) is not dict or type(text := item.get("content")) is not str or "images" in item:
+                _add(item, messages)
+            elif len(item) == 2 and (validate := validators.get(item.get("role"))):
+                messages.append(validate({"text": text}))
+            elif "role" in item:
                 messages.append(_read(item))
             else:
                 _add(item, messages)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise ValueError(f"{name}[{index}] is not a message: {_explain(error)}.") from None
     return messages
+
+
+@cache
+def _validators() -> dict[Any, Callable[[Any], Message]]:
+    """For long histories of plain text. Calling a validator directly costs a third less than the constructor."""
+    return {role: TypeAdapter(MESSAGE_TYPES[role]).validator.validate_python for role in ("user", "assistant")}
+
+
+def with_status(message: Message) -> Message:
+    """Version 1 and OpenAI-style dicts have no `status`, so it is recovered from the sentences that we wrote."""
+    if message.role == "tool" and message.status == "finished" and message.text in _STATUS_OF_SENTENCE:
+        return message.replace(status=_STATUS_OF_SENTENCE[message.text])
+    return message
 
 
 def read_prompt(prompt: Prompt | None) -> list[Message]:
@@ -63,7 +84,7 @@ def read_prompt(prompt: Prompt | None) -> list[Message]:
     items: list[Any] = list(prompt) if isinstance(prompt, (list, tuple)) else [prompt]
     if all(isinstance(item, (str, Media)) for item in items):
         text, media = join_parts(items)
-        messages: list[Message] = [UserMessage.trusted(text=text, media=media)]
+        messages: list[Message] = [UserMessage(text=text, media=media)]
     elif isinstance(prompt, (list, tuple, Mapping, Message)):
         messages = read_messages(items, "prompt")
     else:
@@ -80,8 +101,8 @@ def read_tool_call(call_id: str, name: str, arguments: str) -> ToolCall:
     except ValueError:
         parsed = arguments
     if parsed is None or isinstance(parsed, dict):
-        return ToolCall.trusted(id=call_id, name=name, arguments=parsed or {})
-    return ToolCall.trusted(id=call_id, name=name, arguments={}, invalid_arguments=arguments)
+        return ToolCall(id=call_id, name=name, arguments=parsed or {})
+    return ToolCall(id=call_id, name=name, arguments={}, invalid_arguments=arguments)
 
 
 def _explain(error: Exception) -> str:
@@ -100,7 +121,7 @@ def _add(item: Any, messages: list[Message]) -> None:
         elif not isinstance(item, Mapping):
             raise TypeError(f"it is {type(item).__name__}; pass a dict with 'role' and 'content'")
     if "content" not in item and "text" in item and item.get("role") in MESSAGE_TYPES:
-        return messages.append(MESSAGE_TYPES[item["role"]].model_validate(item))
+        return messages.append(with_status(MESSAGE_TYPES[item["role"]].model_validate(item)))
     from agent_sync.history.foreign import as_chat_messages  # most programs never need it
 
     for each in as_chat_messages(item):
@@ -112,7 +133,7 @@ def _add(item: Any, messages: list[Message]) -> None:
 
 def _joined(first: Any, second: Any) -> AssistantMessage:
     fields = {name: getattr(first, name) + getattr(second, name) for name in ("text", "reasoning", "tool_calls")}
-    return AssistantMessage.trusted(**fields, stop_reason="tool_use" if fields["tool_calls"] else second.stop_reason)
+    return AssistantMessage(**fields, stop_reason="tool_use" if fields["tool_calls"] else second.stop_reason)
 
 
 def _read(item: Mapping[str, Any]) -> Message:
@@ -122,19 +143,20 @@ def _read(item: Mapping[str, Any]) -> Message:
         content = encode_json(content).decode()  # a result that was stored as the tool returned it
     text, media = (content, ()) if type(content) is str else _read_content(content)
     if role == "user":
-        return UserMessage.trusted(text=text, media=media)
+        return UserMessage(text=text, media=media)
     if role == "assistant":
-        return AssistantMessage.trusted(text=text) if text and len(item) == 2 else _read_assistant(item, text)
+        return _read_assistant(item, text)
     if role in ("tool", "function"):
         name = item.get("name") or item.get("tool_name") or ""
         has_no_id = item.get("tool_name") and "tool_call_id" not in item  # Ollama's results follow their calls in order
         call_id = name if role == "function" else "" if has_no_id else item["tool_call_id"]
         is_error = True in (item.get("is_error"), item.get("tool_call_error"))
-        return ToolResultMessage.trusted(
+        result = ToolResultMessage(
             tool_call_id=str(call_id or ""), tool_name=str(name), text=text, media=media, is_error=is_error
         )
+        return with_status(result)
     if role in ("system", "developer"):
-        return SystemMessage.trusted(text=text)
+        return SystemMessage(text=text)
     raise ValueError(f"its role is {role!r}; use 'system', 'user', 'assistant' or 'tool'")
 
 
@@ -143,7 +165,7 @@ def _read_assistant(item: Mapping[str, Any], text: str) -> AssistantMessage:
     if function := item.get("function_call"):
         calls.append(_read_call(function["name"], function))
     refusal = item.get("refusal")
-    return AssistantMessage.trusted(
+    return AssistantMessage(
         text=text or str(refusal or ""),
         reasoning=str(item.get("reasoning_content") or item.get("reasoning") or item.get("thinking") or ""),
         tool_calls=tuple(calls),

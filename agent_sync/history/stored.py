@@ -10,24 +10,33 @@ from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
 from agent_sync.errors import StoredDataError
-from agent_sync.history.reading import MessageLike, read_messages
+from agent_sync.history.reading import MessageLike, read_messages, with_status
+from agent_sync.history.repair import derived_id
 from agent_sync.messages import MESSAGE_TYPES, Message
 
-MESSAGES_VERSION = 1
+MESSAGES_VERSION = 2
 
 
 def dump_messages(messages: Iterable[MessageLike]) -> str:
     """Messages as JSON text that `load_messages` restores exactly, in this and every later release."""
     items = [message_to_dict(message) for message in read_messages(messages, "messages")]
-    return seal("messages", MESSAGES_VERSION, messages=items)
+    return serialize("messages", MESSAGES_VERSION, messages=items)
 
 
 def load_messages(text: str | bytes) -> list[Message]:
     """Read what `dump_messages` wrote, or a JSON list of OpenAI-style messages."""
     data = parse("messages", text)
     if isinstance(data, list):
-        return read_messages(data, "messages")
-    return messages_from_dicts(unseal("messages", MESSAGES_VERSION, data).get("messages"))
+        return upgrade(read_messages(data, "messages"))
+    return upgrade(messages_from_dicts(check_envelope("messages", MESSAGES_VERSION, data).get("messages")))
+
+
+def upgrade(messages: list[Message], scope: str = "") -> list[Message]:
+    """Give ids to stored messages that have none, as in version 1. Each gets the same id at every opening."""
+    for place, message in enumerate(messages):
+        if message.id is None:
+            messages[place] = with_status(message).replace(id=derived_id(scope, place, message.role, message.text))
+    return messages
 
 
 def message_to_dict(message: Message) -> dict[str, Any]:
@@ -45,7 +54,7 @@ def messages_from_dicts(items: Any) -> list[Message]:
         raise StoredDataError("The stored messages are damaged: they are not in the form that was written.") from error
 
 
-def seal(kind: str, version: int, **content: Any) -> str:
+def serialize(kind: str, version: int, **content: Any) -> str:
     """JSON text that says what it is, and in which version of that format."""
     document = {"format": f"agent_sync.{kind}", "version": version, **content}
     return json.dumps(document, separators=(",", ":"), default=to_jsonable_python)
@@ -61,8 +70,8 @@ def parse(kind: str, text: str | bytes) -> Any:
         raise StoredDataError(f"Cannot open the stored {kind}: the JSON is damaged ({error}).") from None
 
 
-def unseal(kind: str, newest: int, document: Any) -> dict[str, Any]:
-    """Check the envelope that `seal` wrote."""
+def check_envelope(kind: str, newest: int, document: Any) -> dict[str, Any]:
+    """Check the envelope that `serialize` wrote."""
     if not isinstance(document, dict) or document.get("format") != f"agent_sync.{kind}":
         raise StoredDataError(f"Cannot open foreign data: it was not written as agent_sync {kind}.")
     version = document.get("version")

@@ -75,7 +75,7 @@ class _Cell:
 
     def _frame(self) -> dict[str, str]:
         shown = [message for message in self._messages if message.role != "user"]  # the prompt is in the cell's code
-        shown.append(AssistantMessage.trusted(text="".join(self._deltas)))
+        shown.append(AssistantMessage(text="".join(self._deltas)))
         html = transcript_html(shown, self._status)
         self._is_stale = False
         self._next_frame = monotonic() + max(_FRAME_SECONDS, len(html) / _CHARACTERS_A_SECOND)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from agent_sync.decisions import Decision, Deny, PendingCall, Resumption
 from agent_sync.errors import StoredDataError
-from agent_sync.history.stored import message_to_dict, messages_from_dicts, parse, seal, unseal
+from agent_sync.history.stored import check_envelope, message_to_dict, messages_from_dicts, parse, serialize, upgrade
 from agent_sync.loop.budget import Budget
 from agent_sync.loop.run import Run
 from agent_sync.messages import Frozen
@@ -27,12 +27,14 @@ def save_pause(run: Run) -> dict[str, Any]:
     """The `pending` and `checkpoint` of a paused run's result."""
     paused = [
         _PausedCall(
-            id=each.call.id, pending=each.pause.pending or (PendingCall(**vars(each.call)),), saved=each.pause.saved
+            id=each.call.id,
+            pending=each.pause.pending or (PendingCall(**vars(each.call), call_id=each.call.id),),
+            saved=each.pause.saved,
         )
         for each in (run.batch.paused if run.batch else ())
         if each.pause
     ]
-    checkpoint = seal(
+    checkpoint = serialize(
         "checkpoint",
         CHECKPOINT_VERSION,
         messages=[message_to_dict(message) for message in run.messages],
@@ -46,8 +48,8 @@ class Checkpoint:
     """A checkpoint that has been read and found whole."""
 
     def __init__(self, text: str) -> None:
-        document = unseal("checkpoint", CHECKPOINT_VERSION, parse("checkpoint", text))
-        self.messages = messages_from_dicts(document.get("messages"))
+        document = check_envelope("checkpoint", CHECKPOINT_VERSION, parse("checkpoint", text))
+        self.messages = upgrade(messages_from_dicts(document.get("messages")))
         try:
             self._paused = [_PausedCall.model_validate(call) for call in document["paused"]]
             self._spent = {name: document["spent"][name] + 0 for name in Budget.COUNTERS}

@@ -7,7 +7,7 @@ from typing import Any
 
 from agent_sync.errors import describe
 from agent_sync.events import AgentEnd, Cancelled
-from agent_sync.history.mending import mend
+from agent_sync.history.repair import repair
 from agent_sync.loop.run import Run
 from agent_sync.messages import AssistantMessage, Message, StopReason
 from agent_sync.result import Cancellation, RunResult
@@ -31,7 +31,7 @@ def end_run(run: Run) -> RunResult[Any]:
 
 def give_up(run: Run, error: BaseException) -> RunResult[Any]:
     """The last resort, for a run whose state is too damaged to conclude: it still ends."""
-    messages = mend(message for message in run.messages if isinstance(message, Message))
+    messages = repair(message for message in run.messages if isinstance(message, Message))
     return _announce(run, RunResult(status="error", error=error, messages=messages, new_messages=run.new_messages))
 
 
@@ -67,7 +67,7 @@ def _conclude(run: Run) -> RunResult[Any]:
     return RunResult(
         status=status,
         # An interrupt can land between a call's commit and its batch, and resumed calls are answered out of order.
-        messages=mend(run.messages) if run.interruption or run.resumed else list(run.messages),
+        messages=repair(run.messages) if run.interruption or run.resumed else list(run.messages),
         new_messages=list(run.new_messages),
         usage=run.usage,
         run_id=run.id,
@@ -91,7 +91,7 @@ def _end_last_message(run: Run, stop_reason: StopReason) -> AssistantMessage:
         if not cut.is_blank and not run.withholds_text:
             run.commit(cut)
             return cut
-    synthetic = AssistantMessage.trusted(
+    synthetic = AssistantMessage(
         stop_reason=stop_reason,
         error_message=error_message,
         model=source.name,

@@ -17,8 +17,8 @@ from agent_sync.events import (
     ToolExecutionStart,
     ToolExecutionUpdate,
 )
-from agent_sync.history.mending import without_unfinished_answer
 from agent_sync.history.reading import MessageLike, Prompt, read_messages, read_prompt
+from agent_sync.history.repair import without_unfinished_answer
 from agent_sync.loop.background_stream import start
 from agent_sync.loop.config import LoopConfig
 from agent_sync.loop.emitter import needs_no_deltas

@@ -11,11 +11,11 @@ from agent_sync.cancellation.token import CancellationToken, ambient_token
 from agent_sync.decisions import Deny, Pause
 from agent_sync.errors import AbortError, ToolError
 from agent_sync.events import Event
-from agent_sync.history.mending import WAITING, WAITING_PART_WAY
+from agent_sync.history.repair import PLACEHOLDERS
 from agent_sync.log import log
 from agent_sync.loop.admission import judge, validate
 from agent_sync.loop.run import Run, Steps, current_run
-from agent_sync.messages import ToolCall, ToolResultMessage
+from agent_sync.messages import ResultStatus, ToolCall, ToolResultMessage
 from agent_sync.tools.context import ToolContext
 from agent_sync.tools.results import result_of
 from agent_sync.tools.tool import Tool
@@ -55,7 +55,8 @@ class Execution:
     def leave_undone(self, *, waiting: bool) -> None:
         """Make `result` say that the call has not finished. One that paused itself may have acted first."""
         if waiting:
-            self.assume(WAITING_PART_WAY if self._has_begun else WAITING)
+            status: ResultStatus = "suspended" if self._has_begun else "waiting"
+            self.result = ToolResultMessage.error(self.call, PLACEHOLDERS[status], status)
         else:
             self.assume(INTERRUPTED if self._has_begun else NOT_RUN)
 

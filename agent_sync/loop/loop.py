@@ -49,7 +49,7 @@ def _begin(run: Run) -> None:
 def _answers(run: Run) -> list[UserMessage]:
     """What a person typed in answer to `ctx.ask`."""
     decisions = (decision for each in run.resumed.values() for decision in each.decisions.values())
-    return [UserMessage.trusted(text=decision) for decision in decisions if isinstance(decision, str)]
+    return [UserMessage(text=decision) for decision in decisions if isinstance(decision, str)]
 
 
 def _take_turn(run: Run) -> Generator[None, None, bool]:
@@ -110,7 +110,7 @@ def _commit_answer(run: Run, message: AssistantMessage, limit: str | None) -> As
     for hook in run.hooks["after_model"]:
         verdict = run.ask(hook, (AssistantMessage, AskAgain, Deny), message)
         if isinstance(verdict, AskAgain):
-            run.feedback = [UserMessage.trusted(text=verdict.feedback.strip() or "Answer again.")]
+            run.feedback = [UserMessage(text=verdict.feedback.strip() or "Answer again.")]
             discard(run, message)
             return None
         if isinstance(verdict, Deny):

@@ -8,8 +8,8 @@ from contextlib import closing
 from agent_sync.chunks import Chunk, ReasoningDelta, RetryNotice, TextDelta, ToolCallDelta
 from agent_sync.errors import AbortError, describe
 from agent_sync.events import MessageUpdate, Retrying
-from agent_sync.history.mending import mend, outgoing
 from agent_sync.history.reading import read_messages
+from agent_sync.history.repair import outgoing, repair
 from agent_sync.loop.run import Run
 from agent_sync.messages import AssistantMessage, Message
 from agent_sync.providers.accumulator import Accumulator
@@ -32,7 +32,7 @@ def shape_context(run: Run, messages: list[Message]) -> list[Message]:
                 messages = run.call(read_messages, changed, f"{name}()")
             run.token.raise_if_cancelled()
     # A plugin may have cut between a call and its result, and resumed calls are answered out of order.
-    return mend(messages) if messages is not run.messages or run.resumed else messages
+    return repair(messages) if messages is not run.messages or run.resumed else messages
 
 
 def call_model(run: Run, request: ModelRequest) -> Generator[None, None, AssistantMessage | None]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextvars import ContextVar
+from datetime import datetime, timezone
 from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
 from agent_sync.decisions import Deny, Resumption
 from agent_sync.errors import AbortError
-from agent_sync.history.mending import CallIds, mend
+from agent_sync.history.repair import CallIds, repair
 from agent_sync.loop.budget import Budget
 from agent_sync.loop.emitter import Emitter
 from agent_sync.loop.plugin import Plugin, collect_hooks
@@ -63,7 +64,7 @@ class Run(Emitter):
         self.purpose: str | None = None
         """Set for a chore of the parent's, such as a summary, which traces show as one of the parent's calls."""
         self.call_ids = CallIds()
-        self.messages = mend(history, self.call_ids)
+        self.messages = repair(history, self.call_ids)
         """The transcript. Add to it with `commit`."""
         self.new_messages: list[Message] = []
         self.instructions = config.instructions
@@ -143,6 +144,8 @@ class Run(Emitter):
 
     def commit(self, message: Message) -> None:
         """Add a message to the transcript, and only then announce it."""
+        if message.id is None:
+            message = message.replace(id=os.urandom(12).hex(), created_at=datetime.now(timezone.utc))
         self.messages.append(message)
         self.new_messages.append(message)
         self.close_message(message, committed=True)

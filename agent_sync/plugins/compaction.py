@@ -9,7 +9,7 @@ from typing import ClassVar
 from agent_sync.checks import check_count, check_given
 from agent_sync.errors import ContextOverflowError
 from agent_sync.events import Event
-from agent_sync.history.mending import outgoing
+from agent_sync.history.repair import outgoing
 from agent_sync.log import log
 from agent_sync.loop.plugin import Plugin
 from agent_sync.loop.run import Run, Steps

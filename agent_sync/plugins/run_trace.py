@@ -209,4 +209,4 @@ def _blame(record: TraceRecord, error: object) -> None:
 def _since(before: Usage, now: Usage) -> Usage:
     """What a call cost that left no message to say so."""
     counts = {name: count - getattr(before, name) for name, count in vars(now).items() if name != "estimated"}
-    return Usage.trusted(**counts, estimated=now.estimated) if any(counts.values()) else EMPTY_USAGE
+    return Usage(**counts, estimated=now.estimated) if any(counts.values()) else EMPTY_USAGE

@@ -109,7 +109,10 @@ class SubAgentTool(Tool):
             return result.output
         if result.checkpoint:
             # Two children may use the same id; their parent's calls never do.
-            pending = [call.replace(id=f"{ctx.call.id}.{call.id}") for call in result.pending]
+            pending = [
+                call.replace(id=f"{ctx.call.id}.{call.id}", call_id=f"{ctx.call.id}.{call.call_id}")
+                for call in result.pending
+            ]
             raise Pause(pending, saved=json.loads(result.checkpoint))
         if result.error:
             log.error("Sub-agent %s failed", self.name, exc_info=result.error)

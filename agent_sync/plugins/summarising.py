@@ -53,7 +53,7 @@ class Summariser:
 
     def _ask(self, record: str) -> Generator[None, None, str]:
         run = self._run
-        prompt = UserMessage.trusted(text=_PROMPT.format(record=record, words=self._words))
+        prompt = UserMessage(text=_PROMPT.format(record=record, words=self._words))
         child = Run(self._config, [prompt], [], context=run.context, cancellation_token=run.token)
         run.adopt(child)
         child.purpose = "summary"

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from agent_sync.errors import StoredDataError
-from agent_sync.history.stored import unseal
+from agent_sync.history.stored import check_envelope
 from agent_sync.messages import CustomMessage, Message, UserMessage
 from agent_sync.providers.estimate import estimate_messages
 
@@ -59,7 +59,7 @@ def begins_turn(message: Message) -> bool:
 def _head(old: list[Message], summary: str, kept: list[Message], request_tokens: int) -> list[Message]:
     """System messages stay in their own words. So does the request being worked on, up to `request_tokens`."""
     head: list[Message] = [message for message in old if message.role == "system"]
-    head.append(UserMessage.trusted(text=summary))
+    head.append(UserMessage(text=summary))
     if not any(message.role == "user" for message in kept):
         request = [message for message in old if message.role == "user"][-1:]
         head += request if estimate_messages(request) <= request_tokens else []
@@ -67,7 +67,7 @@ def _head(old: list[Message], summary: str, kept: list[Message], request_tokens:
 
 
 def _read(summary: CustomMessage) -> tuple[str, int]:
-    data = unseal("summary", SUMMARY_VERSION, summary.data)
+    data = check_envelope("summary", SUMMARY_VERSION, summary.data)
     text, kept = data.get("text"), data.get("kept")
     if not isinstance(text, str) or type(kept) is not int or kept < 0:
         raise StoredDataError("Cannot open the stored summary: it is damaged; remove it from the history.")

@@ -81,7 +81,7 @@ class Accumulator:
         return self._message(stop_reason=stop_reason, error_message=error_message, usage=usage)
 
     def _message(self, **fields: Any) -> AssistantMessage:
-        return AssistantMessage.trusted(
+        return AssistantMessage(
             text=well_formed("".join(self.texts)),
             reasoning=well_formed("".join(self._reasoning)),
             model=self.source.name,

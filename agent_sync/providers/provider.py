@@ -13,8 +13,8 @@ from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_
 from agent_sync.checks import check_seconds
 from agent_sync.chunks import Chunk, Finish, RetryNotice
 from agent_sync.errors import ProviderError
-from agent_sync.history.mending import mend, outgoing
 from agent_sync.history.reading import MessageLike, read_messages
+from agent_sync.history.repair import outgoing, repair
 from agent_sync.jsontext import encode_json
 from agent_sync.messages import AssistantMessage
 from agent_sync.providers.accumulator import Accumulator
@@ -190,7 +190,7 @@ def _chunks(call: ModelCall) -> Generator[Chunk, None, None]:
 def _request(messages: Iterable[MessageLike], tools: Sequence[ToolSpec]) -> ModelRequest:
     if not all(hasattr(tool, "parameters") for tool in tools):
         raise TypeError("tools must have a name, a description and parameters; decorate a function with @tool.")
-    sendable = outgoing(mend(read_messages(messages, "messages")))
+    sendable = outgoing(repair(read_messages(messages, "messages")))
     if not sendable:
         raise ValueError("messages holds nothing to send; pass at least one message with content.")
     return ModelRequest(sendable, tools=tools)

@@ -11,11 +11,11 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from agent_sync.errors import ConversationConflictError, StoredDataError
-from agent_sync.history.stored import message_to_dict, messages_from_dicts, parse, seal, unseal
-from agent_sync.messages import Message, slim
+from agent_sync.history.stored import check_envelope, message_to_dict, messages_from_dicts, parse, serialize, upgrade
+from agent_sync.messages import Message
 from agent_sync.stores.store import MAX_ID_LENGTH, Store
 
-CONVERSATION_VERSION = 1
+CONVERSATION_VERSION = 2
 
 SavedPause = dict[str, Any]
 """A checkpoint without its messages, which are the conversation's own."""
@@ -49,7 +49,7 @@ class StoredTranscript:
         else:
             messages, pause = [], None
         self._head, self._unconfirmed = head, None
-        return messages, pause
+        return upgrade(messages, self._id), pause
 
     def check(self) -> None:
         """Raise `ConversationConflictError` if this copy is stale."""
@@ -62,7 +62,7 @@ class StoredTranscript:
         """Store `messages`, of which the first `keep` are there already."""
         rows = [_encode(message_to_dict(message)) for message in messages[keep:]]
         # The random revision makes every head unique, even across a delete.
-        head = seal(
+        head = serialize(
             "conversation", CONVERSATION_VERSION, revision=os.urandom(8).hex(), count=len(messages), pause=pause
         )
         if self._unconfirmed is not None:
@@ -91,7 +91,7 @@ def check_id(id: object) -> None:
 
 
 def _decode(head: str, rows: list[str]) -> tuple[list[Message], SavedPause | None]:
-    document = unseal("conversation", CONVERSATION_VERSION, parse("conversation", head))
+    document = check_envelope("conversation", CONVERSATION_VERSION, parse("conversation", head))
     messages: list[Message] = []
     for start in range(0, len(rows), _BATCH):
         messages += _read_batch(f"[{','.join(rows[start : start + _BATCH])}]")
@@ -103,7 +103,7 @@ def _decode(head: str, rows: list[str]) -> tuple[list[Message], SavedPause | Non
 
 def _read_batch(text: str) -> list[Message]:
     try:
-        return slim(_message_list().validate_json(text))
+        return _message_list().validate_json(text)
     except ValidationError:  # damage, or what only Python's parser takes: half an emoji, or very deep nesting
         return messages_from_dicts(parse("conversation", text))
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agent_sync.events import AgentEnd, Event, MessageEnd, MessageStart, MessageUpdate
-from agent_sync.history.mending import mend
+from agent_sync.history.repair import repair
 from agent_sync.history.stored import dump_messages, load_messages
 from agent_sync.result import RunResult
 from agent_sync.testing.strict import check_transcript
@@ -69,7 +69,7 @@ def _check_transcript(events: Sequence[Event], result: RunResult[Any]) -> None:
     calls = [call.id for message in result.messages if message.role == "assistant" for call in message.tool_calls]
     answers = [message.tool_call_id for message in result.messages if message.role == "tool"]
     require(len(set(calls)) == len(calls) and sorted(calls) == sorted(answers), "every call must have one result")
-    places = [[message.role for message in messages] for messages in (result.messages, mend(result.messages))]
+    places = [[message.role for message in messages] for messages in (result.messages, repair(result.messages))]
     require(places[0] == places[1], "results must come straight after their calls")
     check_transcript(result.messages)
     require(load_messages(dump_messages(result.messages)) == result.messages, "the transcript must survive saving")

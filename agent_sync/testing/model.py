@@ -41,5 +41,5 @@ class ScriptedModel(Script[ModelRequest]):
             token.raise_if_cancelled()
         if reply.end in ("eof", "drop"):
             raise BrokenStreamError("The stream ended before the answer did.", provider=self.provider)
-        yield UsageReport(Usage.trusted(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens))
+        yield UsageReport(Usage(input_tokens=reply.input_tokens, output_tokens=reply.output_tokens))
         yield Finish(reply.end if reply.end in ("length", "refusal") else "stop")

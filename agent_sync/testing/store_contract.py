@@ -72,7 +72,7 @@ class StoreContract:
 
     def test_messages_and_a_pause_come_back_exactly(self, store: Store) -> None:
         messages: list[Message] = [
-            UserMessage.trusted(text="nul \0, half an emoji \ud83d, 漢字 and \\ '\""),
+            UserMessage(text="nul \0, half an emoji \ud83d, 漢字 and \\ '\""),
             AssistantMessage(tool_calls=(ToolCall(id="1", name="f", arguments={"n": 2**70}),), replay={"s": "x"}),
             ToolResultMessage(tool_call_id="1", text="x" * 2_000_000),
             CustomMessage(kind="plan", data=[{"done": None}]),

@@ -7,8 +7,8 @@ from functools import cache
 from types import ModuleType
 from typing import Any
 
-from agent_sync.history.mending import outgoing
 from agent_sync.history.reading import MessageLike, read_messages
+from agent_sync.history.repair import outgoing
 from agent_sync.providers.model import ModelRequest
 from agent_sync.providers.provider import HttpModel
 from agent_sync.providers.registry import create_provider

@@ -51,7 +51,7 @@ class ToolContext:
             answers.append(decision)
         self._questions_asked += 1
         if self._questions_asked > len(answers):
-            self.unanswered = Pause([PendingCall(**vars(self.call), question=question)], answers)
+            self.unanswered = Pause([PendingCall(**vars(self.call), question=question, call_id=self.call.id)], answers)
             raise Pause(self.unanswered.pending, answers)
         return str(answers[self._questions_asked - 1])
 

@@ -19,7 +19,7 @@ def result_of(call: ToolCall, value: Any) -> ToolResultMessage:
     is_mixed = type(value) in (list, tuple) and any(type(part) is Media for part in value)
     parts = [each for part in (value if is_mixed else [value]) for each in _Writer().parts(part)]
     text, media = join_parts(parts)
-    return ToolResultMessage.trusted(tool_call_id=call.id, tool_name=call.name, text=text, media=media)
+    return ToolResultMessage(tool_call_id=call.id, tool_name=call.name, text=text, media=media)
 
 
 class _Writer:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import pytest
 
 from agent_sync import Agent, Conversation, ConversationConflictError, Deny, MemoryStore, RunError, tool
-from agent_sync.history.mending import mend
+from agent_sync.history.repair import repair
 from agent_sync.testing import ScriptedModel, refuse, say
 from agent_sync.testing.invariants import check_run
 
@@ -78,7 +78,7 @@ class Walk:
         if result.new_messages:
             said = [message for message in self.messages if message.role == "user"]
             assert [message for message in result.messages if message.role == "user"][: len(said)] == said
-            assert len(mend(result.messages)) == len(result.messages)
+            assert len(repair(result.messages)) == len(result.messages)
             self.messages, self.pending = result.messages, result.pending
         assert chat.messages == self.messages
 

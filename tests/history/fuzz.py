@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent_sync import dump_messages, load_messages
-from agent_sync.history.mending import mend
+from agent_sync.history.repair import repair
 from agent_sync.loop.checkpoint import Checkpoint
 from agent_sync.testing import check_transcript
 from tests.providers.fuzz import mutate
@@ -40,7 +40,7 @@ def check(text):
     except ValueError:
         return
     assert dump_messages(load_messages(dump_messages(messages))) == dump_messages(messages)
-    check_transcript(mend(messages))
+    check_transcript(repair(messages))
 
 
 def check_mutant(pick):

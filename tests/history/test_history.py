@@ -19,8 +19,8 @@ from agent_sync import (
     dump_messages,
     load_messages,
 )
-from agent_sync.history.mending import mend, outgoing
 from agent_sync.history.reading import read_messages, read_prompt
+from agent_sync.history.repair import outgoing, repair
 from agent_sync.messages import split_parts
 from agent_sync.testing import ScriptedModel, say
 from tests.history.fuzz import check_mutant
@@ -76,8 +76,8 @@ def random_history(chance):
 def test_any_history_mends_to_a_sendable_one_and_survives_saving():
     for seed in range(500):
         history = random_history(random.Random(seed))
-        mended = mend(history)
-        assert mend(mended) == mended and load_messages(dump_messages(history)) == history, seed
+        mended = repair(history)
+        assert repair(mended) == mended and load_messages(dump_messages(history)) == history, seed
         assert [m.text for m in mended if m.role != "tool"] == [m.text for m in history if m.role != "tool"], seed
         awaited, seen = [], []
         for message in outgoing(mended):
@@ -130,7 +130,7 @@ def test_a_file_opens_as_editors_save_it(encoding):
 @pytest.mark.parametrize(
     ("text", "complaint"),
     [
-        ('{"format": "agent_sync.messages", "version": 2}', "version 2 is newer"),
+        ('{"format": "agent_sync.messages", "version": 3}', "version 3 is newer"),
         ('{"format": "agent_sync.messages", "version": "x"}', "damaged"),
         ('{"format": "agent_sync.messages", "version": 1, "messages": [{"role": "user"}]}', "damaged"),
         ('{"format": "agent_sync.mess', "damaged"),
@@ -166,7 +166,7 @@ def test_histories_load_as_applications_stored_them():
         {"role": "assistant", "content": None, "refusal": "No.", "tool_calls": None},
         {"role": "user", "content": [{"type": "input_image", "image_url": "https://example.com/a.png?size=2"}]},
     ]
-    messages = mend(load_messages(json.dumps(stored)))
+    messages = repair(load_messages(json.dumps(stored)))
     assert texts(messages) == ["Be brief.", "A:\nB:", "", "", "", "old style", "No.", ""]
     assert [getattr(part, "media_type", part) for part in split_parts(messages[1])] == [
         "A:",

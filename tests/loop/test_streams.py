@@ -268,7 +268,7 @@ def test_an_interrupt_at_any_moment_leaves_a_sendable_result():
 import gc, random, signal
 gc.disable()  # Python drops an interrupt that lands in a finalizer
 from agent_sync import Agent
-from agent_sync.history.mending import mend
+from agent_sync.history.repair import repair
 from agent_sync.testing import ScriptedModel, say
 def ping() -> str:
     return "pong"
@@ -286,7 +286,7 @@ for number in range(1500):
         signal.setitimer(signal.ITIMER_REAL, 0)
     except KeyboardInterrupt as error:
         if result := getattr(error, "agent_result", None):
-            assert mend(result.messages) == result.messages
+            assert repair(result.messages) == result.messages
             stopped += result.status == "cancelled"
     assert Agent(ScriptedModel("Hi")).invoke("Go").status == "completed"
 assert stopped > 1000, stopped

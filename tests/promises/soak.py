@@ -18,7 +18,7 @@ from collections import Counter
 from pathlib import Path
 
 from agent_sync import Agent, CancellationToken, Retry, RunError, create_provider, tool
-from agent_sync.history.mending import mend
+from agent_sync.history.repair import repair
 from agent_sync.testing import ScriptedServer, call, refuse, say, silence
 from tests.network import certificates
 from tests.support import eventually, open_descriptors
@@ -99,7 +99,7 @@ def one_run(agent, number, shutdown):
         result.status in allowed
         and whole
         and result.content == "".join(shown)
-        and mend(result.messages) == result.messages
+        and repair(result.messages) == result.messages
     ):
         return result.status
     return f"WRONG: {prompt} by {entry}, stopped by {stop}: {result} {result.error!r}"

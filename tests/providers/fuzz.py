@@ -13,7 +13,7 @@ if __name__ == "__main__":
 
 with atheris.instrument_imports(include=["agent_sync"]) if __name__ == "__main__" else nullcontext():
     from agent_sync import ModelRequest, ProviderError, UserMessage, create_provider, dump_messages, load_messages
-    from agent_sync.history.mending import mend, outgoing
+    from agent_sync.history.repair import outgoing, repair
     from agent_sync.jsontext import encode_json
     from agent_sync.providers.accumulator import Accumulator
     from agent_sync.testing import say
@@ -79,7 +79,7 @@ def check(model, body, streamed):
         answer.cut("error", str(error))
         return False
     history = load_messages(dump_messages([HI, answer.whole(), HI]))
-    encode_json(model.encode(ModelRequest(outgoing(mend(history)))))
+    encode_json(model.encode(ModelRequest(outgoing(repair(history)))))
     return True
 
 

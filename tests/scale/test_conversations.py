@@ -10,7 +10,7 @@ pytest.importorskip("celery")
 from celery import Celery
 
 from agent_sync import Agent, Conversation, ConversationBusyError, ConversationConflictError, RunError
-from agent_sync.history.mending import OUTCOME_UNKNOWN
+from agent_sync.history.repair import OUTCOME_UNKNOWN
 from agent_sync.integrations.celery import RemoteAgent
 from agent_sync.testing import ScriptedModel, call, refuse, say
 from tests.scale.checks import read_to_end, read_until

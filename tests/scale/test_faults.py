@@ -7,7 +7,7 @@ import pytest
 
 pytest.importorskip("celery")
 
-from agent_sync.history.mending import OUTCOME_UNKNOWN
+from agent_sync.history.repair import OUTCOME_UNKNOWN
 from agent_sync.integrations.celery import RunLostError
 from agent_sync.testing import call, say
 from tests.scale.checks import read_to_end, read_until

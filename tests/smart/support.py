@@ -4,7 +4,7 @@ import threading
 from contextlib import contextmanager
 
 from agent_sync import tool
-from agent_sync.history.mending import mend
+from agent_sync.history.repair import repair
 
 
 @tool(needs_approval=True)
@@ -26,7 +26,7 @@ def text_of(request):
 
 
 def is_sendable(messages):
-    return mend(messages) == list(messages)
+    return repair(messages) == list(messages)
 
 
 @contextmanager

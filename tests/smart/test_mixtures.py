@@ -19,7 +19,7 @@ from agent_sync import (
     output_guardrail,
     tool,
 )
-from agent_sync.history.mending import mend
+from agent_sync.history.repair import repair
 from agent_sync.integrations.wsgi import sse
 from agent_sync.testing import ScriptedModel, call, check_transcript, refuse, say, sweep
 
@@ -81,7 +81,7 @@ def test_a_stored_conversation_stays_whole_and_each_payment_runs_once(seed):
         assert result.status != "completed" or result.output == 1
         # A run puts results in call order, which the store learns only when that run commits something.
         stored = Conversation(agent, store=store, id="chat").messages
-        assert (stored if result.new_messages else mend(stored)) == result.messages
+        assert (stored if result.new_messages else repair(stored)) == result.messages
         check_transcript(result.messages)
         assert (records[-1].run_id, records[-1].status) == (result.run_id, result.status)
         assert sum(each.usage.total_tokens for each in records if each.type == "ai_call") == result.usage.total_tokens

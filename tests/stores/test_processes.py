@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from agent_sync import Agent, Conversation, ConversationConflictError, RunError, tool
-from agent_sync.history.mending import mend
+from agent_sync.history.repair import repair
 from agent_sync.testing import ScriptedModel, call, say
 
 
@@ -83,7 +83,7 @@ def test_a_writer_killed_at_random_moments_leaves_a_whole_and_truthful_conversat
         assert child.exitcode == -9
 
         messages = Conversation(agent, store=open_store(), id=id).messages
-        assert [each.role for each in mend(messages)] == [each.role for each in messages]
+        assert [each.role for each in repair(messages)] == [each.role for each in messages]
         assert set(read_lines(heard)) <= {each.text for each in messages}
         orders = {c.id: c.arguments["order"] for each in messages for c in getattr(each, "tool_calls", ())}
         results = {orders[each.tool_call_id]: each.text for each in messages if each.role == "tool"}

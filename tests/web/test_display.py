@@ -37,9 +37,9 @@ def test_nothing_that_anyone_wrote_becomes_markup(renderer):
     calls = [("echo", {"text": HOSTILE}), (HOSTILE, HOSTILE)]
     result = Agent(ScriptedModel(say(HOSTILE, reasoning=[HOSTILE], calls=calls), "A"), tools=[echo]).invoke(HOSTILE)
     others = [
-        SystemMessage.trusted(text=HOSTILE),
-        CustomMessage.trusted(kind=HOSTILE, text=HOSTILE),
-        UserMessage(text="", media=(Media.trusted(media_type="image/png", data="", name=HOSTILE),)),
+        SystemMessage(text=HOSTILE),
+        CustomMessage(kind=HOSTILE, text=HOSTILE),
+        UserMessage(text="", media=(Media(media_type="image/png", data="", name=HOSTILE),)),
     ]
     html = transcript_html([*others, *result.messages], HOSTILE).encode().decode()
     assert tags(html) <= {"div", "details", "summary", "pre", "p", "a"} and 'href="javascript' not in html

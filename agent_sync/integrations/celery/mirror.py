@@ -19,7 +19,7 @@ from agent_sync.events import (
     TurnEnd,
     TurnStart,
 )
-from agent_sync.history.mending import OUTCOME_UNKNOWN, mend
+from agent_sync.history.repair import OUTCOME_UNKNOWN, repair
 from agent_sync.loop.driver import drive, finish
 from agent_sync.loop.ending import end_run
 from agent_sync.loop.model_turn import prepare_request
@@ -133,7 +133,7 @@ class Mirror:
     def _answer_calls(self) -> None:
         run = self._run
         known = set(map(id, run.messages))
-        mended = mend([*run.messages, *self._uncommitted.values()])
+        mended = repair([*run.messages, *self._uncommitted.values()])
         for message in mended:
             if id(message) not in known:
                 run.open_turn()

@@ -11,7 +11,7 @@ from agent_sync.agent import Agent
 from agent_sync.conversation import Conversation
 from agent_sync.decisions import Decision, Deny
 from agent_sync.errors import ConversationConflictError
-from agent_sync.history.stored import message_to_dict, messages_from_dicts, parse, seal, unseal
+from agent_sync.history.stored import check_envelope, message_to_dict, messages_from_dicts, parse, serialize
 from agent_sync.loop.entry import RunOptions
 from agent_sync.loop.run import Run
 from agent_sync.messages import Message
@@ -54,7 +54,7 @@ class Order:
     def dump(self) -> str:
         """Its versioned JSON. Raises `TypeError` if the context would not arrive as it is."""
         _check_context(self.context)
-        return seal(
+        return serialize(
             "order",
             ORDER_VERSION,
             prompts=[message_to_dict(message) for message in self.prompts],
@@ -68,7 +68,7 @@ class Order:
     @classmethod
     def load(cls, text: str | bytes) -> Order:
         """The reverse of `dump`."""
-        data = unseal("order", ORDER_VERSION, parse("order", text))
+        data = check_envelope("order", ORDER_VERSION, parse("order", text))
         return cls(
             prompts=messages_from_dicts(data["prompts"]),
             history=messages_from_dicts(data["history"]),

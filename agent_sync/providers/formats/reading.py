@@ -81,7 +81,7 @@ def as_count(value: Any) -> int:
 
 def usage_report(*, input: Any, output: Any, read: Any = 0, written: Any = 0, reasoning: Any = 0) -> UsageReport:
     """A report whose `input` includes what was `read` from the cache and `written` to it."""
-    usage = Usage.trusted(
+    usage = Usage(
         input_tokens=as_count(input),
         output_tokens=as_count(output),
         cache_read_tokens=as_count(read),

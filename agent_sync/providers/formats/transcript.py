@@ -98,7 +98,7 @@ def with_tool_media_as_user_turns(messages: Iterable[Message]) -> Iterator[Messa
 
 
 def _attached(media: list[Media]) -> UserMessage:
-    return UserMessage.trusted(text="Attached by the tools above:", media=tuple(media))
+    return UserMessage(text="Attached by the tools above:", media=tuple(media))
 
 
 def portable_id(call_id: str, allowed: re.Pattern[str] = _PORTABLE_ID) -> str:

@@ -4,18 +4,32 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
+from hashlib import blake2b
 from typing import Any
 
-from agent_sync.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
+from agent_sync.messages import AssistantMessage, Message, ResultStatus, ToolCall, ToolResultMessage
 
 OUTCOME_UNKNOWN = "Outcome unknown: no result was recorded for this call, so it may or may not have taken effect."
-WAITING = "This call is waiting for the user's decision, and has not been carried out."
-WAITING_PART_WAY = "This call is waiting for the user's decision. It had begun, so part of its work may be done."
 NO_OUTPUT = "(no output)"
+
+# What a call's result says while its run is paused, and what it becomes if the user moves on instead.
+PLACEHOLDERS: dict[ResultStatus, str] = {
+    "waiting": "This call is waiting for the user's decision, and has not been carried out.",
+    "suspended": "This call is waiting for the user's decision. It had begun, so part of its work may be done.",
+}
+_ABANDONED: dict[ResultStatus, dict[str, str]] = {
+    "waiting": {"status": "not_run", "text": "This call was not run, because the user moved on without deciding."},
+    "suspended": {
+        "status": "unknown",
+        "text": "This call was not finished, because the user moved on without deciding."
+        " It had begun, so part of its work may have taken effect.",
+    },
+}
+_AMENDED = "(The user changed this call's arguments when approving it. It ran as it is now shown.)\n"
 
 
 class CallIds:
-    """The call ids of one transcript. Renaming is repeatable, so a mended history still hits the prompt cache."""
+    """The call ids of one transcript. Renaming is repeatable, so a repaired history still hits the prompt cache."""
 
     def __init__(self) -> None:
         self._uses: dict[str, int] = {}
@@ -37,37 +51,53 @@ class CallIds:
         return free
 
 
-def mend(messages: Iterable[Message], ids: CallIds | None = None) -> list[Message]:
-    """Put each result after its call, answer calls that have none, and drop results that have no call."""
+def repair(messages: Iterable[Message], ids: CallIds | None = None, *, abandon: bool = False) -> list[Message]:
+    """Put each result after its call, answer calls that have none, and drop results that have no call.
+
+    With `abandon`, calls that still wait for a decision are closed, because the conversation is going on without one.
+    """
     ids = ids or CallIds()
-    mended: list[Any] = []  # None holds the place of a result until that is found
+    repaired: list[Any] = []  # None holds the place of a result until that is found
     places: dict[int, ToolCall] = {}
     waiting: dict[str, deque[int]] = {}
     for message in messages:
         if message.role == "tool":
             if queue := waiting.get(message.tool_call_id):
-                is_stand_in = message.text in (WAITING, WAITING_PART_WAY)  # the real result may follow it
-                place = queue[0] if is_stand_in else queue.popleft()
+                place = queue[0] if message.status in PLACEHOLDERS else queue.popleft()  # the real result may follow
                 call_id = places[place].id
-                mended[place] = message if call_id == message.tool_call_id else message.replace(tool_call_id=call_id)
+                repaired[place] = message if call_id == message.tool_call_id else message.replace(tool_call_id=call_id)
         elif message.role == "assistant" and message.tool_calls:
             unique = ids.make_unique(message)
-            mended.append(unique)
+            repaired.append(unique)
             waiting.update({call.id: deque() for call in message.tool_calls})
             for call, renamed in zip(message.tool_calls, unique.tool_calls, strict=True):
-                waiting[call.id].append(len(mended))
-                places[len(mended)] = renamed
-                mended.append(None)
+                waiting[call.id].append(len(repaired))
+                places[len(repaired)] = renamed
+                repaired.append(None)
         else:
-            mended.append(message)
+            repaired.append(message)
     for place, call in places.items():
-        if mended[place] is None:
-            mended[place] = ToolResultMessage.error(call, OUTCOME_UNKNOWN)
-    return mended
+        if repaired[place] is None:
+            repaired[place] = ToolResultMessage.error(call, OUTCOME_UNKNOWN, "unknown")
+            repaired[place] = repaired[place].replace(id=_id_for_missing_result(repaired, place))
+        elif abandon and repaired[place].status in _ABANDONED:
+            repaired[place] = repaired[place].replace(**_ABANDONED[repaired[place].status])
+    return repaired
+
+
+def _id_for_missing_result(messages: list[Message], place: int) -> str | None:
+    """It follows from the message before, so that it is the same each time the transcript is repaired."""
+    before = messages[place - 1].id
+    return before and derived_id("result", before)
+
+
+def derived_id(*parts: object) -> str:
+    """A message id that depends only on `parts`."""
+    return blake2b(ascii(parts).encode(), digest_size=12).hexdigest()
 
 
 def outgoing(messages: Iterable[Message], max_result_chars: int | None = None) -> list[Message]:
-    """The copy of a mended transcript that a model gets: no custom or blank turns, and no oversized result."""
+    """The copy of a repaired transcript that a model gets: no custom or blank turns, and no oversized result."""
     sent: list[Message] = []
     for message in messages:
         text = message.text
@@ -78,6 +108,8 @@ def outgoing(messages: Iterable[Message], max_result_chars: int | None = None) -
                 message = message.replace(text=text[:max_result_chars] + marker)
             elif not text or text.isspace():
                 message = message.replace(text=NO_OUTPUT)
+            if message.amended:
+                message = message.replace(text=_AMENDED + message.text, amended=False)
         elif message.role == "custom":
             continue
         elif not text or text.isspace():
