@@ -65,6 +65,7 @@ _EXPORTS = {
         "UserMessage",
     ],
     "plugins.guardrails": ["deny_longer_than", "deny_pattern", "input_guardrail", "judged_by", "output_guardrail"],
+    "pricing": ["Price"],
     "providers.model": ["Model", "ModelRequest"],
     "providers.provider": ["Provider"],
     "providers.registry": ["create_provider"],

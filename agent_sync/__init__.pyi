@@ -59,6 +59,7 @@ from agent_sync.plugins.skills import Skills as Skills
 from agent_sync.plugins.trace_record import TraceRecord as TraceRecord
 from agent_sync.plugins.trace_sinks import JsonLinesSink as JsonLinesSink
 from agent_sync.plugins.tracing import Tracing as Tracing
+from agent_sync.pricing import Price as Price
 from agent_sync.providers.fallback import FallbackModel as FallbackModel
 from agent_sync.providers.langchain import from_langchain_model as from_langchain_model
 from agent_sync.providers.model import Model as Model

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from agent_sync.messages import StopReason, Usage
+from agent_sync.pricing import Price
 
 
 class Chunk:
@@ -65,6 +66,7 @@ class ModelChosen(Chunk):
     name: str
     provider: str
     api: str
+    price: Price | None = None
 
 
 @dataclass(slots=True)

@@ -49,7 +49,7 @@ print(*sys.modules)
     ).split()
     unwanted = ("asyncio", "tenacity", "sqlite3", "agent_sync.plugins", "agent_sync.stores", "agent_sync.integrations")
     assert [name for name in loaded if name.startswith(unwanted)] == []
-    assert len([name for name in loaded if name.startswith("agent_sync")]) <= 73  # the budget for start-up
+    assert len([name for name in loaded if name.startswith("agent_sync")]) <= 76  # the budget for start-up
 
 
 def test_the_first_example_runs(capsys, monkeypatch):

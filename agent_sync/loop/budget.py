@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import threading
 from time import monotonic
+from types import SimpleNamespace
 
 from agent_sync.loop.limits import Limits
 from agent_sync.messages import EMPTY_USAGE, Usage
+from agent_sync.pricing import Charge, require_price
 
 
 class Budget:
@@ -51,9 +53,8 @@ class Budget:
         """What a call costs, if there is a `max_cost`. Raises for a model with no known price."""
         if self.limits.max_cost is None:
             return 0
-        from agent_sync.providers.prices import price
-
-        return price(usage, provider, model)
+        require_price(SimpleNamespace(provider=provider, name=model))
+        return Charge(provider, model, usage).cost() or 0
 
     def exhausted(self) -> str | None:
         """The limit that ends the run now, if any."""

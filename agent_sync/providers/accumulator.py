@@ -10,6 +10,7 @@ from agent_sync.chunks import Chunk, Finish, ModelChosen, ReasoningDelta, TextDe
 from agent_sync.history.reading import read_tool_call
 from agent_sync.jsontext import well_formed
 from agent_sync.messages import EMPTY_USAGE, AssistantMessage, StopReason, Usage
+from agent_sync.pricing import Charge
 from agent_sync.providers.estimate import estimate_request, estimate_text
 from agent_sync.providers.model import Model, ModelRequest
 
@@ -25,7 +26,7 @@ class Accumulator:
     """Fed on the consumer's side, so that it holds exactly what was shown; with no consumer, on the worker."""
 
     def __init__(self, model: Model, request: ModelRequest) -> None:
-        self.source = ModelChosen(model.name, model.provider, model.api)
+        self.source = ModelChosen(model.name, model.provider, model.api, getattr(model, "price", None))
         self.texts: list[str] = []
         self.is_spent = False
         """Set once the whole message has been taken and its usage counted."""
@@ -79,6 +80,10 @@ class Accumulator:
         may_be_billed = self.has_output or self._usage or (stop_reason == "aborted" and self._request.status.sent)
         usage = self._estimate_usage() if may_be_billed else EMPTY_USAGE
         return self._message(stop_reason=stop_reason, error_message=error_message, usage=usage)
+
+    def charge(self, usage: Usage) -> Charge:
+        """`usage`, as owed for the model that really answered."""
+        return Charge(self.source.provider, self.source.name, usage, self.source.price)
 
     def _message(self, **fields: Any) -> AssistantMessage:
         return AssistantMessage(

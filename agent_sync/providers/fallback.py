@@ -26,7 +26,7 @@ class FallbackModel:
         """The answer of the first model that gives one."""
         for number, model in enumerate(self.models, 1):
             token.raise_if_cancelled()
-            yield ModelChosen(model.name, model.provider, model.api)
+            yield ModelChosen(model.name, model.provider, model.api, getattr(model, "price", None))
             request.status.mark_sent()
             has_output, chunks = False, None
             try:

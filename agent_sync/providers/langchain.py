@@ -15,7 +15,7 @@ from agent_sync.providers.faults import http_error, redact
 from agent_sync.providers.formats.reading import as_arguments, usage_report
 from agent_sync.providers.formats.schemas import with_schema_in_instructions
 from agent_sync.providers.formats.transcript import portable_id, system_text, with_tool_media_as_user_turns
-from agent_sync.providers.model import Model, ModelRequest
+from agent_sync.providers.model import Model, ModelRequest, real_models
 from agent_sync.providers.wire import Json, present
 
 _STOP_REASONS: dict[str, StopReason] = {
@@ -50,6 +50,9 @@ class _LangChainModel:
         self.name = next((name for name in names if name and isinstance(name, str)), type(chat_model).__name__)
 
     def stream(self, request: ModelRequest, token: CancellationToken) -> Iterator[Chunk]:
+        for model in _models_in(self._chat) if real_models.bans else ():
+            if not any("language_models.fake" in kind.__module__ for kind in type(model).__mro__):
+                real_models.check(self, *(value for value in vars(model).values() if isinstance(value, str)))
         answer = _Answer()
         try:
             with closing(self._with_tools(request).stream(_encode_messages(request))) as messages:
@@ -80,7 +83,8 @@ class _LangChainModel:
         def bind(model: Any) -> Any:
             # Other integrations would take "none" for the name of a tool.
             forbids = not request.allow_tools and "openai" in getattr(model, "_llm_type", "")
-            return model.bind_tools(tools, **present(tool_choice="none" if forbids else None))
+            choice = "any" if request.forced_tool == "required" else request.forced_tool
+            return model.bind_tools(tools, **present(tool_choice="none" if forbids else choice))
 
         return _changed(self._chat, bind)
 

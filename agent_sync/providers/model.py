@@ -8,6 +8,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.chunks import Chunk, RetryNotice
+from agent_sync.errors import ProviderError
 from agent_sync.messages import Message
 
 
@@ -41,7 +42,7 @@ class ModelRequest:
     """One question to a model. `messages` is mended, with no custom or blank turns.
 
     Without `allow_tools`, the definitions are sent but their use is forbidden. `output_schema` is a JSON Schema
-    of an object that the answer must match.
+    of an object that the answer must match. `tool_choice` is "required", or the name of the tool that must be called.
     """
 
     messages: Sequence[Message]
@@ -49,7 +50,13 @@ class ModelRequest:
     tools: Sequence[ToolSpec] = ()
     allow_tools: bool = True
     output_schema: dict[str, Any] | None = None
+    tool_choice: str | None = None
     status: CallStatus = field(default_factory=CallStatus, repr=False, compare=False)
+
+    @property
+    def forced_tool(self) -> str | None:
+        """`tool_choice`, unless there is no tool that may be called."""
+        return self.tool_choice if self.tools and self.allow_tools else None
 
 
 @runtime_checkable
@@ -70,3 +77,23 @@ class Model(Protocol):
 
     def stream(self, request: ModelRequest, token: CancellationToken) -> Iterable[Chunk]:
         """Yield the answer, the simplest chunk being `TextDelta`. Stop early if `token` is cancelled."""
+
+
+class _RealModels:
+    """Whether real models may be called. `testing` adds the bans, and the addresses of its scripted servers."""
+
+    def __init__(self) -> None:
+        self.bans: list[None] = []
+        self.scripted: set[str] = set()
+
+    def check(self, model: Model, *addresses: object) -> None:
+        """Raise if there is a ban, unless one of the model's `addresses` is a scripted server's."""
+        if self.bans and self.scripted.isdisjoint("/".join(str(url).split("/")[:3]) for url in addresses):
+            raise ProviderError(
+                f"{model.provider}:{model.name} was called under forbid_real_models();"
+                " give the agent a ScriptedModel, or a model of a ScriptedServer.",
+                provider=model.provider,
+            )
+
+
+real_models = _RealModels()

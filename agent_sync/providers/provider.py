@@ -17,12 +17,13 @@ from agent_sync.history.reading import MessageLike, read_messages
 from agent_sync.history.repair import outgoing, repair
 from agent_sync.jsontext import encode_json
 from agent_sync.messages import AssistantMessage
+from agent_sync.pricing import Price
 from agent_sync.providers.accumulator import Accumulator
 from agent_sync.providers.address import BaseUrl, clean_headers
 from agent_sync.providers.call import ModelCall
 from agent_sync.providers.exchange import Endpoint, Exchange
 from agent_sync.providers.faults import PLAIN_ADVICE, Advice
-from agent_sync.providers.model import ModelRequest, ToolSpec
+from agent_sync.providers.model import ModelRequest, ToolSpec, real_models
 from agent_sync.providers.replay import Replays
 from agent_sync.providers.wire import Auth, ModelSettings, WireFormat
 from agent_sync.transport.client import Client
@@ -71,17 +72,19 @@ class Provider:
             idle_timeout=inf if idle_timeout is None else idle_timeout,
         )
 
-    def model(self, name: str, **settings: Any) -> HttpModel:
+    def model(self, name: str, *, price: Price | None = None, **settings: Any) -> HttpModel:
         """A model of this provider. `settings` are the fields of `ModelSettings`, such as `temperature`."""
         if not isinstance(name, str) or not name.strip():
             raise ValueError(f"A model needs a name, not {name!r}.")
+        if price is not None and not isinstance(price, Price):
+            raise TypeError(f"price must be a Price, such as Price(input=2.5, output=10), not {price!r}.")
         known = [setting.name for setting in fields(ModelSettings)]
         if unknown := [setting for setting in settings if setting not in known]:
             raise TypeError(f"{unknown[0]} is not a model setting; use {', '.join(known)}.")
         name, chosen = name.strip(), ModelSettings(**settings)
         wire = self.wire_for(name)
         wire.check(name, chosen)
-        return HttpModel(name, self, wire, chosen)
+        return HttpModel(name, self, wire, chosen, price)
 
     def wire_for(self, model: str) -> WireFormat:
         """The format in which this provider serves `model`."""
@@ -133,6 +136,7 @@ class HttpModel:
     served_by: Provider
     wire: WireFormat = field(repr=False)
     settings: ModelSettings = field(repr=False)
+    price: Price | None = field(default=None, repr=False)
 
     @property
     def provider(self) -> str:
@@ -148,6 +152,7 @@ class HttpModel:
         """Retry until there is output, and never after: two attempts must not be spliced."""
         request.status.sent = False
         endpoint, wire = self.served_by.endpoint, self.wire
+        real_models.check(self, endpoint.base_url)
         origin = f"{self.provider}:{self.name}@{endpoint.base_url.host}"
         replays = Replays(request, origin, wire.binds_reasoning(self.name))
         try:

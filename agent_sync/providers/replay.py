@@ -57,6 +57,7 @@ class _Prefix:
         system = [message.text for message in request.messages if message.role == "system"]  # all are sent first
         tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
         self._hash = sha256(encode_json([request.instructions, system, tools, request.output_schema]))
+        self._hash.update((request.forced_tool or "").encode())  # it may be put in the instructions
 
     def add(self, message: Message) -> None:
         shown: list[Any] = [message.role, message.text]

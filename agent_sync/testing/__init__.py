@@ -1,5 +1,6 @@
 """Test your agents with no key or network: a scripted model, and a scripted loopback server."""
 
+from agent_sync.testing.forbidding import forbid_real_models
 from agent_sync.testing.formats.common import InvalidRequestError
 from agent_sync.testing.invariants import check_run
 from agent_sync.testing.model import ScriptedModel
@@ -19,6 +20,7 @@ __all__ = [
     "check_request",
     "check_run",
     "check_transcript",
+    "forbid_real_models",
     "refuse",
     "say",
     "silence",

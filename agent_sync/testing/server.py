@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from agent_sync.providers.model import Model
+from agent_sync.providers.model import Model, real_models
 from agent_sync.providers.provider import Provider
 from agent_sync.providers.registry import create_provider
 from agent_sync.testing.formats.common import InvalidRequestError
@@ -72,6 +72,8 @@ class ScriptedServer(Script[ReceivedRequest]):
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._closed = False
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._listener.getsockname()[1]}"
+        self._addresses = {self.url, self.url.replace("127.0.0.1", "localhost")}
+        real_models.scripted.update(self._addresses)
         self._acceptor = threading.Thread(target=self._accept, name="scripted server", daemon=True)
         self._acceptor.start()
 
@@ -88,6 +90,7 @@ class ScriptedServer(Script[ReceivedRequest]):
         """Stop listening, and close every connection."""
         if not self._closed:
             self._closed = True
+            real_models.scripted.difference_update(self._addresses)
             socket.create_connection(self._listener.getsockname()).close()  # wakes `accept` on every platform
             self._acceptor.join()
             self._listener.close()

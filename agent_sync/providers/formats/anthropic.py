@@ -28,7 +28,13 @@ from agent_sync.providers.formats.reading import (
     json_events,
     usage_report,
 )
-from agent_sync.providers.formats.transcript import portable_id, portable_name, system_text, turns
+from agent_sync.providers.formats.transcript import (
+    portable_id,
+    portable_name,
+    system_text,
+    turns,
+    with_choice_in_instructions,
+)
 from agent_sync.providers.model import ModelRequest
 from agent_sync.providers.replay import Layout, pieces
 from agent_sync.providers.wire import Json, ModelSettings, WireFormat, present
@@ -67,6 +73,7 @@ class AnthropicMessages(WireFormat):
 
     def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> Json:
         traits = claude(model)
+        request = request if traits.can_be_forced else with_choice_in_instructions(request)
         schema = schemas.for_claude(request.output_schema) if request.output_schema and traits.has_schema_mode else None
         text = system_text(request if schema else schemas.with_schema_in_instructions(request))
         system = [_encode_part(text)] if text else []
@@ -75,7 +82,7 @@ class AnthropicMessages(WireFormat):
         if settings.cache is not False:  # one prefix that all conversations share, and one for this conversation
             for block in (*(system or tools)[-1:], messages[-1]["content"][-1]):
                 block["cache_control"] = settings.cache_marker("ephemeral")
-        body = traits.thinking(settings, request.messages)
+        body = traits.thinking(settings, request)
         if schema:
             body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
         return body | present(
@@ -84,7 +91,7 @@ class AnthropicMessages(WireFormat):
             system=system,
             messages=messages,
             tools=tools,
-            tool_choice={"type": "none"} if tools and not request.allow_tools else None,
+            tool_choice=tools and _encode_choice(request),
             stream=stream or None,
             temperature=settings.temperature,
             top_p=settings.top_p,
@@ -117,6 +124,12 @@ class AnthropicMessages(WireFormat):
         answer = _Answer()
         yield from answer.read_message(checked(payload, "content"))
         yield from answer.end()
+
+
+def _encode_choice(request: ModelRequest) -> Json | None:
+    if choice := request.forced_tool:
+        return {"type": "any"} if choice == "required" else {"type": "tool", "name": choice}
+    return None if request.allow_tools else {"type": "none"}
 
 
 def _encode_message(message: UserMessage | AssistantMessage | ToolResultMessage) -> list[Json]:

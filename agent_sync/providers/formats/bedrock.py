@@ -29,6 +29,7 @@ from agent_sync.providers.formats.transcript import (
     portable_name,
     system_text,
     turns,
+    with_choice_in_instructions,
     with_tool_media_as_user_turns,
 )
 from agent_sync.providers.model import ModelRequest
@@ -71,6 +72,8 @@ class BedrockConverse(WireFormat):
 
     def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> Json:
         traits = claude(model)
+        if not (traits.can_be_forced and re.search("claude|nova", model)):
+            request = with_choice_in_instructions(request)
         has_schema_mode = request.output_schema and traits.has_schema_mode and not re.search(_NO_SCHEMA_MODE, model)
         schema = schemas.for_claude(request.output_schema or {}) if has_schema_mode else None
         text = system_text(request if schema else schemas.with_schema_in_instructions(request))
@@ -84,13 +87,13 @@ class BedrockConverse(WireFormat):
             for blocks in filter(None, (system, last if takes_point else None)):
                 blocks.append({"cachePoint": settings.cache_marker("default")})
 
-        own_fields, effort = _encode_effort(model, settings, request.messages)
+        own_fields, effort = _encode_effort(model, settings, request)
         has_budget = "budget_tokens" in own_fields.get("thinking", ())
         spec = schema and {"jsonSchema": {"name": "output", "schema": encode_json(schema).decode()}}
         return present(
             system=system,
             messages=messages,
-            toolConfig=present(tools=_encode_tools(request, encoder.called)),
+            toolConfig=present(tools=_encode_tools(request, encoder.called), toolChoice=_encode_choice(request)),
             inferenceConfig=present(
                 maxTokens=traits.max_tokens(settings) if has_budget else settings.max_tokens,
                 temperature=settings.temperature,
@@ -151,13 +154,19 @@ def _is_cached(model: str) -> bool:
     return "amazon.nova" in model
 
 
-def _encode_effort(model: str, settings: ModelSettings, messages: Sequence[Message]) -> tuple[Json, str | None]:
+def _encode_effort(model: str, settings: ModelSettings, request: ModelRequest) -> tuple[Json, str | None]:
     """The model family's own fields, or else Converse's effort."""
     if "claude" in model:
-        return claude(model).thinking(settings, messages), None
+        return claude(model).thinking(settings, request), None
     effort = "low" if settings.reasoning == "minimal" else settings.reasoning
     own = {name: effort for family, name in _EFFORT_FIELDS.items() if effort and family in model}
     return own, None if own else effort
+
+
+def _encode_choice(request: ModelRequest) -> Json | None:
+    if choice := request.forced_tool:
+        return {"any": {}} if choice == "required" else {"tool": {"name": choice}}
+    return None
 
 
 def _encode_tools(request: ModelRequest, called: set[str]) -> list[Json]:

@@ -28,6 +28,7 @@ from agent_sync.providers.formats.transcript import (
     portable_id,
     portable_name,
     system_text,
+    with_choice_in_instructions,
     with_tool_media_as_user_turns,
 )
 from agent_sync.providers.model import ModelRequest
@@ -70,6 +71,8 @@ class ChatCompletions(WireFormat):
 
     def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> Json:
         body: Json = {"model": model}
+        if self.reasoning_style == "thinking" and settings.reasoning != "none":  # it cannot be forced while it thinks
+            request = with_choice_in_instructions(request)
         if schema := request.output_schema:
             if self.schema_mode == "json_object":
                 request = schemas.with_schema_in_instructions(request)
@@ -93,6 +96,9 @@ class ChatCompletions(WireFormat):
             ]
             if not request.allow_tools:
                 body["tool_choice"] = "none"
+            elif choice := request.tool_choice:
+                named = {"type": "function", "function": {"name": choice}}
+                body["tool_choice"] = choice if choice == "required" else named
         if settings.reasoning:
             body |= self._encode_effort(settings.reasoning)
         if settings.max_tokens:

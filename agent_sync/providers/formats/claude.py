@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from agent_sync.messages import Message
+from agent_sync.providers.model import ModelRequest
 from agent_sync.providers.wire import Json, ModelSettings
 
 _UNKNOWN = (99, 0)
@@ -36,6 +37,11 @@ class Claude(NamedTuple):
         """Whether it takes a number of tokens rather than an effort."""
         return self.version < (4, 6)
 
+    @property
+    def can_be_forced(self) -> bool:
+        """Whether it can be made to call a tool."""
+        return self.version < ((5, 1) if self.family in ("fable", "mythos") else (5, 5)) or self.version == _UNKNOWN
+
     def max_tokens(self, settings: ModelSettings) -> int:
         """The limit to send: the user's, or one that is within the ceiling of every such model."""
         if settings.max_tokens:
@@ -56,7 +62,7 @@ class Claude(NamedTuple):
         elif settings.reasoning and self.thinks_on_a_budget and self.max_tokens(settings) <= _LEAST_BUDGET:
             raise ValueError(f"Claude thinks for {_LEAST_BUDGET} tokens or more; set max_tokens above that.")
 
-    def thinking(self, settings: ModelSettings, messages: Sequence[Message]) -> Json:
+    def thinking(self, settings: ModelSettings, request: ModelRequest) -> Json:
         """The `thinking` and `output_config` fields for `settings.reasoning`."""
         effort = settings.reasoning
         if effort is None:
@@ -66,7 +72,7 @@ class Claude(NamedTuple):
         if not self.thinks_on_a_budget:
             config = {"effort": "low" if effort == "minimal" else effort}
             return {"thinking": {"type": "adaptive", "display": "summarized"}, "output_config": config}
-        if _is_in_unsigned_tool_loop(messages):
+        if request.forced_tool or _is_in_unsigned_tool_loop(request.messages):
             return {}
         budget = min(_BUDGETS[effort], self.max_tokens(settings) * 9 // 10)
         return {"thinking": {"type": "enabled", "budget_tokens": max(budget, _LEAST_BUDGET)}}

@@ -63,7 +63,7 @@ class Gemini(WireFormat):
 
     def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> Json:
         is_old = re.search(r"gemini-[12]\b", model) is not None
-        has_schema_mode = not (is_old and request.tools)
+        has_schema_mode = not (is_old and request.tools) and not request.forced_tool
         schema = schemas.for_gemini(request.output_schema) if request.output_schema and has_schema_mode else None
         system = system_text(request if schema else schemas.with_schema_in_instructions(request))
         messages = with_tool_media_as_user_turns(request.messages) if is_old else request.messages
@@ -75,7 +75,7 @@ class Gemini(WireFormat):
             systemInstruction=system and {"parts": [{"text": system}]},
             contents=turns(messages, _encode_part, encoder.parts, lambda message: True, assistant="model", key="parts"),
             tools=tools and [{"functionDeclarations": tools}],
-            toolConfig={"functionCallingConfig": {"mode": "NONE"}} if tools and not request.allow_tools else None,
+            toolConfig=tools and present(functionCallingConfig=_encode_choice(request)),
             generationConfig=present(
                 maxOutputTokens=settings.max_tokens,
                 temperature=settings.temperature,
@@ -95,6 +95,12 @@ class Gemini(WireFormat):
             return _decode((checked(each, "candidates", "promptFeedback", "usageMetadata") for each in payload), {})
         checked(payload, "candidates", "promptFeedback")
         return _decode([payload], {"finishReason": "STOP"} if payload.get("candidates") else {})
+
+
+def _encode_choice(request: ModelRequest) -> Json | None:
+    if choice := request.forced_tool:
+        return {"mode": "ANY"} if choice == "required" else {"mode": "ANY", "allowedFunctionNames": [choice]}
+    return None if request.allow_tools else {"mode": "NONE"}
 
 
 def _encode_effort(effort: str, is_old: bool) -> Json:

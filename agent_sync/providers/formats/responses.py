@@ -62,7 +62,7 @@ class Responses(WireFormat):
             store=False,
             stream=stream or None,
             tools=tools,
-            tool_choice="none" if tools and not request.allow_tools else None,
+            tool_choice=tools and _encode_choice(request),
             text=schema and {"format": {"type": "json_schema", **schemas.for_openai(schema)}},
             reasoning=present(effort=settings.reasoning, summary="auto" if reasons else None),
             include=["reasoning.encrypted_content"] if reasons else None,
@@ -88,6 +88,12 @@ class Responses(WireFormat):
 
     def decode_whole(self, payload: Any) -> Iterator[Chunk]:
         return _Answer().end(checked(payload, "output"), payload.get("status") or "completed")
+
+
+def _encode_choice(request: ModelRequest) -> Json | str | None:
+    if choice := request.forced_tool:
+        return choice if choice == "required" else {"type": "function", "name": choice}
+    return None if request.allow_tools else "none"
 
 
 def _encode_input(request: ModelRequest) -> list[Json]:

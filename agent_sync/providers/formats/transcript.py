@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
@@ -24,6 +25,14 @@ def system_text(request: ModelRequest) -> str:
     """The instructions and every system message, for a format that has one place for them."""
     texts = [request.instructions or "", *(message.text for message in request.messages if message.role == "system")]
     return "\n\n".join(text for text in texts if text.strip())
+
+
+def with_choice_in_instructions(request: ModelRequest) -> ModelRequest:
+    """The request for a model that cannot be forced to call a tool, and so is told to."""
+    if not (choice := request.forced_tool):
+        return request
+    ask = f"Begin by calling {'one of your tools' if choice == 'required' else f'the tool {choice}'}."
+    return replace(request, instructions="\n\n".join(filter(None, (request.instructions, ask))), tool_choice=None)
 
 
 def lacks_question(request: ModelRequest) -> bool:

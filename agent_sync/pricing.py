@@ -1,0 +1,113 @@
+"""What a model call costs: by the user's own price, or by those that the genai-prices package ships."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from math import inf
+from typing import Any
+
+from agent_sync.errors import missing_extra
+from agent_sync.messages import Usage
+
+# Our providers' names in genai-prices, where they differ. With None, the model's name decides.
+_VENDORS = {
+    "langchain": None,
+    "openai-chat": "openai",
+    "bedrock": "aws",
+    "gemini": "google",
+    "vertex": "google",
+    "xai": "x-ai",
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Price:
+    """What a model costs, in US dollars per million tokens.
+
+    Give one for a model that you host, or for which you pay other than the list price:
+
+        model = create_provider("vllm").model("qwen3", price=Price(input=0.2, output=0.6))
+
+    Args:
+        input: The price of input tokens.
+        output: The price of output tokens, reasoning included.
+        cache_read: The price of input that is read from the cache. It defaults to `input`.
+        cache_write: The price of input that is written to the cache. It defaults to `input`.
+    """
+
+    input: float
+    output: float
+    cache_read: float | None = None
+    cache_write: float | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is None and field.default is None:
+                continue
+            if isinstance(value, (bool, str)) or not hasattr(value, "__float__") or not 0 <= float(value) < inf:
+                raise ValueError(f"{field.name} must be dollars per million tokens, such as 2.5, not {value!r}.")
+            object.__setattr__(self, field.name, float(value))
+
+    def of(self, usage: Usage) -> float:
+        """What `usage` costs at this price, in US dollars."""
+        read, written = usage.cache_read_tokens, usage.cache_write_tokens
+        millionths = (
+            max(usage.input_tokens - read - written, 0) * self.input
+            + read * (self.input if self.cache_read is None else self.cache_read)
+            + written * (self.input if self.cache_write is None else self.cache_write)
+            + usage.output_tokens * self.output
+        )
+        return millionths / 1e6
+
+
+@dataclass(frozen=True, slots=True)
+class Charge:
+    """What one model used. It is priced only on demand, since loading the list of prices is slow."""
+
+    provider: str
+    model: str
+    usage: Usage
+    price: Price | None = None
+
+    def cost(self) -> float | None:
+        """US dollars, or None if the price is not known."""
+        if not self.usage.total_tokens:
+            return 0.0
+        if self.price:
+            return self.price.of(self.usage)
+        try:
+            return _list_price(self.provider, self.model, self.usage)
+        except (ImportError, LookupError, ValueError):
+            return None
+
+
+def require_price(model: Any) -> None:
+    """Raise unless `model` has a known price, as does each model that it may fall back on."""
+    if members := getattr(model, "models", None):
+        for member in members:
+            require_price(member)
+    elif not getattr(model, "price", None):
+        try:
+            _list_price(model.provider, model.name, Usage())
+        except LookupError:
+            raise ValueError(
+                f"No price is known for {model.provider}:{model.name}; give .model() a price=Price(input=, output=),"
+                " upgrade genai-prices, or use max_output_tokens for max_cost."
+            ) from None
+
+
+def _list_price(provider: str, model: str, usage: Usage) -> float:
+    try:
+        import genai_prices
+    except ImportError as error:
+        raise missing_extra("cost", "Limits(max_cost=)") from error
+    read, written = usage.cache_read_tokens, usage.cache_write_tokens
+    counts = genai_prices.Usage(
+        input_tokens=max(usage.input_tokens, read + written),  # some servers count the cache apart
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+    )
+    vendor = _VENDORS.get(provider, provider)
+    return float(genai_prices.calc_price(counts, model.removeprefix("models/"), provider_id=vendor).total_price)
