@@ -6,17 +6,20 @@ import contextvars
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 
 from agent_sync.cancellation.inbox import Inbox
 from agent_sync.log import log
 
 _Job = tuple[contextvars.Context, Callable[[], object]]
+_Capture = Callable[[], Callable[[], None] | None]
 
 IDLE_SECONDS = 2.0
 _NAME = "agent_sync worker"
 
 _idle: dict[Inbox[_Job], bool] = {}
+_captures: list[_Capture] = []
 
 
 def after_fork(reset: Callable[[], object]) -> None:
@@ -28,8 +31,17 @@ def after_fork(reset: Callable[[], object]) -> None:
 after_fork(_idle.clear)
 
 
+def carry_to_workers(capture: _Capture) -> _Capture:
+    """Register a reader of a framework's per-thread state. The function that it returns is run before each job."""
+    _captures.append(capture)
+    return capture
+
+
 def spawn(job: Callable[[], object]) -> None:
     """Run `job` on a worker, with a copy of the caller's context variables."""
+    for capture in _captures:
+        if restore := capture():
+            job = partial(_run_after, restore, job)
     work = (contextvars.copy_context(), job)
     try:
         inbox, _ = _idle.popitem()
@@ -44,6 +56,13 @@ def spawn(job: Callable[[], object]) -> None:
 def on_worker() -> bool:
     """Whether this thread is one of ours, on which no framework will clean up."""
     return threading.current_thread().name == _NAME
+
+
+def _run_after(restore: Callable[[], None], job: Callable[[], object]) -> None:
+    try:
+        restore()
+    finally:  # someone waits for the job
+        job()
 
 
 def _serve(inbox: Inbox[_Job]) -> None:

@@ -18,11 +18,14 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-def sse_response(stream: EventStream[Any], **options: Unpack[wsgi.SSEOptions]) -> Response:
-    """The run as server-sent events, with the options of `wsgi.sse`. Tools see this request's context."""
+def sse_response(stream: EventStream[Any] | None, **options: Unpack[wsgi.SSEOptions]) -> Response:
+    """The run as server-sent events, with the options of `wsgi.sse`. Tools see this request's context.
+
+    With None, which `chat.attach()` gives when no run is live, the answer is 204.
+    """
     options.setdefault("environ", request.environ)
     body = wsgi.sse(stream, **options)
-    response = Response(stream_with_context(body), headers=body.headers)
+    response = Response(stream_with_context(body), body.status, headers=body.headers)
     response.call_on_close(body.close)  # Flask does not close a body that it never began, as for HEAD
     return response
 

@@ -38,5 +38,12 @@ def test_a_head_request_calls_no_model_and_ends_the_run():
     assert (model.requests, ended) == ([], [1])
 
 
+def test_no_run_is_no_content():
+    app = flask.Flask(__name__)
+    app.get("/live")(lambda: sse_response(None))
+    response = app.test_client().get("/live")
+    assert (response.status_code, response.data) == (204, b"")
+
+
 def test_environ_is_taken_as_by_sse():
     assert events([client_of(Agent(ScriptedModel("A")), environ={}).get("/chat").data])[0] == ("text", {"text": "A"})

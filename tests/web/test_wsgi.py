@@ -1,3 +1,4 @@
+import contextvars
 import gc
 import logging
 import select
@@ -76,7 +77,10 @@ def test_a_guardrails_reason_counts_as_error_text(include):
 def test_a_pause_shows_its_calls_only_with_tools_and_never_its_checkpoint(include):
     stream = run(call("lookup", key="k"), tools=[tool(needs_approval=True)(lookup)])
     [(_, done)] = events(sse(stream, include=include))
-    pending = [{"id": stream.result().pending[0].id, "name": "lookup", "arguments": {"key": "k"}, "question": None}]
+    [asked] = stream.result().pending
+    pending = [
+        {"id": asked.id, "call_id": asked.call_id, "name": "lookup", "arguments": {"key": "k"}, "question": None}
+    ]
     assert done == ({"status": "paused", "pending": pending} if include else {"status": "paused"})
 
 
@@ -312,6 +316,33 @@ def test_a_slow_client_holds_the_model_back():
 def test_bad_options_are_refused_in_the_view(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sse(run(), **options)
+
+
+def test_no_run_is_no_content():
+    with closing(sse(None, format="vercel")) as body:
+        assert (body.status, dict(body.headers), list(body)) == ("204 No Content", {"Cache-Control": "no-store"}, [])
+
+
+@pytest.mark.parametrize("client_stays", [True, False])
+def test_a_run_keeps_the_context_variables_of_its_view(client_stays):
+    tenant, seen = contextvars.ContextVar("tenant", default=None), []
+
+    def act():
+        seen.append(tenant.get())
+        tenant.set("the tool's")
+
+    reset = tenant.set("acme")
+    body = sse(run(say("A", calls=[("act", {})]), "B", tools=[act]), cancel_on_disconnect=False)
+    tenant.reset(reset)
+    advance(body, b"done" if client_stays else b"text")
+    body.close()
+    assert (seen, tenant.get()) == (["acme"], None)
+
+
+def test_prompts_are_sent_when_asked_for():
+    stream = Agent(ScriptedModel("A")).stream("Hi")
+    first = events(sse(stream, include=["prompts"]))[0]
+    assert first == ("prompt", {"id": stream.result().messages[0].id, "text": "Hi", "files": []})
 
 
 def test_only_a_stream_is_taken():

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from asgiref.sync import sync_to_async
@@ -14,19 +15,23 @@ from django.http import HttpRequest, StreamingHttpResponse
 
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.integrations import wsgi
+from agent_sync.integrations.django.locale import current_locale
 from agent_sync.loop.stream import EventStream
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from functools import partial
+from typing_extensions import Unpack
 
 _current_environ: ContextVar[Mapping[str, Any] | None] = ContextVar("agent_sync_environ", default=None)
 
 
 def sse_response(
-    stream: EventStream[Any], request: HttpRequest | None = None, **options: Unpack[wsgi.SSEOptions]
+    stream: EventStream[Any] | None, request: HttpRequest | None = None, **options: Unpack[wsgi.SSEOptions]
 ) -> StreamingHttpResponse:
     """The run as server-sent events, with the options of `wsgi.sse`. Tools run on the view's thread.
 
+    They see the view's context variables, time zone and language. With None, which `chat.attach()` gives when no run
+    is live, the answer is 204.
     `request` may be left out under WSGI if this package is in INSTALLED_APPS.
     """
     if isinstance(request, EventStream):
@@ -47,18 +52,20 @@ def _remember_environ(environ: Mapping[str, Any] | None = None, **signal: object
 
 class _SSEResponse(StreamingHttpResponse):
     def __init__(self, body: wsgi.SSEBody) -> None:
-        super().__init__(body, headers=dict(body.headers))
+        super().__init__(body, status=int(body.status[:3]), headers=dict(body.headers))
         self._body = body
-        self._context = copy_context()
+        self._activate_locale = current_locale()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         """Under ASGI, Django would read a synchronous body to its end before it sent any."""
-        pieces, on_the_views_thread = iter(self), sync_to_async(self._context.run)
+        pieces, on_the_views_thread = iter(self), sync_to_async(lambda function: function())
 
         def step() -> bytes | None:
             return next(pieces, None)
 
         try:
+            if self._activate_locale:  # an async view had another thread, and Django keeps the locale for each
+                await on_the_views_thread(partial(self._body.context.run, self._activate_locale))
             # Django cancels this task when the client leaves. Unshielded, that would wait for the silent model.
             while (piece := await asyncio.shield(on_the_views_thread(step))) is not None:
                 yield piece

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
+from contextvars import copy_context
 from functools import partial
 from time import monotonic
 from typing import Any, Literal, TypedDict
@@ -26,6 +27,7 @@ _HEADERS = {
     "Content-Encoding": "identity",  # gzip middleware, which buffers, leaves an encoded response alone
     "X-Accel-Buffering": "no",  # nginx
 }
+_NO_RUN_HEADERS = {"Cache-Control": "no-store"}  # a 204 may otherwise be cached, and hide the next run
 
 
 class SSEOptions(TypedDict, total=False):
@@ -39,7 +41,7 @@ class SSEOptions(TypedDict, total=False):
 
 
 def sse(
-    stream: EventStream[Any],
+    stream: EventStream[Any] | None,
     *,
     environ: Mapping[str, Any] | None = None,
     heartbeat: float | None = 15,
@@ -52,7 +54,7 @@ def sse(
     The browser gets `text` events and one `done`; `include` adds "tools", "reasoning", "errors" or Event classes.
     A departed client is noticed from the socket in `environ`, else by a comment written every `heartbeat` seconds.
     """
-    if not isinstance(stream, EventStream):
+    if not isinstance(stream, EventStream | None):
         raise TypeError(f"sse takes what agent.stream() or agent.start() returns, not {type(stream).__name__}.")
     check_seconds("heartbeat", heartbeat)
     if heartbeat == 0:
@@ -75,40 +77,52 @@ class SSEBody(Iterator[bytes]):
 
     def __init__(
         self,
-        stream: EventStream[Any],
+        stream: EventStream[Any] | None,
         format: Format,
         environ: Mapping[str, Any],
         heartbeat: float | None,
         cancel_on_disconnect: bool,
     ) -> None:
-        self.headers = list({**_HEADERS, **format.headers}.items())
+        self.status = "200 OK" if stream else "204 No Content"
+        """For `start_response`."""
+        self.headers = list(({**_HEADERS, **format.headers} if stream else _NO_RUN_HEADERS).items())
         """For `start_response`. They keep proxies and middleware from buffering."""
+        self.context = copy_context()
+        """The view's context variables. The server reads a body after middleware has reset them."""
         self._stream, self._cancels = stream, cancel_on_disconnect
         self._has_begun = False
+        if stream is None:
+            return
         seen = _events_seen(environ.get("HTTP_LAST_EVENT_ID", ""), stream.run_id)
         # Neither generator refers back to this object, so dropping it hangs up without waiting for the collector.
         self._events = _watch(stream, heartbeat, watch_client(environ) if cancel_on_disconnect else None)
         self._pieces = _write(self._events, format, heartbeat, stream.run_id.encode(), seen)
 
     def __next__(self) -> bytes:
+        if self._stream is None:
+            raise StopIteration
         self._has_begun = True
-        return next(self._pieces)
+        return self.context.run(next, self._pieces)
 
     def client_left(self) -> None:
         """Cancel the run, unless it is to outlive its client. Safe from any thread."""
-        if self._cancels:
+        if self._stream and self._cancels:
             self._stream.cancel(DISCONNECTED)
 
     def close(self) -> None:
         """The server calls this when the response has ended, or a write has failed."""
-        self.client_left()
-        runs_here = isinstance(self._stream, InlineStream)
+        if self._stream:
+            self.client_left()
+            self.context.run(self._finish, self._stream)
+
+    def _finish(self, stream: EventStream[Any]) -> None:
+        runs_here = isinstance(stream, InlineStream)
         with closing(self._pieces), closing(self._events):
             if runs_here and self._has_begun and not self._cancels:
                 for _ in self._events:  # no other thread would finish the run
                     pass
         if self._cancels or runs_here:
-            self._stream.close()
+            stream.close()
 
 
 def _watch(

@@ -9,21 +9,25 @@ from agent_sync.checks import listed
 from agent_sync.events import (
     AgentEnd,
     Event,
+    MessageEnd,
     MessageUpdate,
     ToolExecutionEnd,
     ToolExecutionStart,
     ToolExecutionUpdate,
 )
 from agent_sync.jsontext import encode_json
-from agent_sync.messages import ToolCall
+from agent_sync.messages import AssistantMessage, ToolCall, ToolResultMessage, UserMessage
 from agent_sync.result import RunResult
 
-Topic = Literal["tools", "reasoning", "errors"]
+Topic = Literal["tools", "reasoning", "errors", "prompts"]
 Include = Iterable[Topic | type[Event]]
+
+SHUTDOWN = "shutdown"
+"""The one reason for a cancel that a browser is told, since its user did not ask for it and may want to retry."""
 
 
 class Format:
-    """Our own events: `text` and `done`, and what `include` adds. One instance serves one response."""
+    """Our own events: the answer and `done`, and what `include` adds. One instance serves one response."""
 
     headers: ClassVar[Mapping[str, str]] = {}
 
@@ -39,26 +43,43 @@ class Format:
     def frames(self, event: Event) -> Iterator[bytes]:
         """The server-sent events for `event`, each without its id and its closing blank line."""
         if isinstance(event, self.whole_events):
-            yield _frame(event.type, event.to_dict())
+            yield _frame(event.type, self.whole(event))
         match event:
             case MessageUpdate(text=text) if text:
                 yield _frame("text", {"text": text})
             case MessageUpdate(reasoning=text) if text and "reasoning" in self.include:
                 yield _frame("reasoning", {"text": text})
+            case MessageEnd(AssistantMessage() as answer, committed=True):
+                for media in answer.media:
+                    yield _frame("media", {"media_type": media.media_type, "url": media.as_url()})
+                if answer.citations:
+                    yield _frame("citations", {"citations": [vars(citation) for citation in answer.citations]})
+            case MessageEnd(UserMessage() as prompt, committed=True) if "prompts" in self.include:
+                files = [media.name or media.media_type for media in prompt.media]
+                yield _frame("prompt", {"id": prompt.id, "text": prompt.text, "files": files})
             case ToolExecutionStart(call) if "tools" in self.include:
                 yield _frame("tool_call", _describe(call))
             case ToolExecutionUpdate(call, message) if "tools" in self.include:
                 yield _frame("tool_progress", {"id": call.id, "message": message})
-            case ToolExecutionEnd(call, result) if "tools" in self.include:
-                yield _frame("tool_result", {"id": call.id, "text": result.text, "is_error": result.is_error})
+            case ToolExecutionEnd(result=outcome) if "tools" in self.include:
+                yield _frame("tool_result", _describe_result(outcome))
             case AgentEnd(result):
                 yield _frame("done", self.summary(result))
+
+    def whole(self, event: Event) -> Any:
+        """An event that was included by its class. A tool's `data` still needs "tools"."""
+        plain = event.to_dict()
+        return plain if "tools" in self.include else _without_tool_data(plain)
 
     def summary(self, result: RunResult[Any]) -> dict[str, Any]:
         """As much of how the run ended as the browser may know."""
         summary: dict[str, Any] = {"status": result.status}
+        if result.cancelled and result.cancelled.reason == SHUTDOWN:
+            summary["reason"] = SHUTDOWN
         if result.pending and "tools" in self.include:
-            summary["pending"] = [_describe(call) | {"question": call.question} for call in result.pending]
+            summary["pending"] = [
+                _describe(call) | {"call_id": call.call_id, "question": call.question} for call in result.pending
+            ]
         if "errors" in self.include:
             if result.blocked:
                 summary["error"] = result.blocked.reason
@@ -69,6 +90,25 @@ class Format:
 
 def _describe(call: ToolCall) -> dict[str, Any]:
     return {"id": call.id, "name": call.name, "arguments": call.arguments}
+
+
+def _describe_result(result: ToolResultMessage) -> dict[str, Any]:
+    described: dict[str, Any] = {"id": result.tool_call_id, "text": result.text, "is_error": result.is_error}
+    if result.status != "finished":
+        described["status"] = result.status
+    if result.data is not None:
+        described["data"] = result.data
+    return described
+
+
+def _without_tool_data(plain: Any) -> Any:
+    if isinstance(plain, list):
+        return [_without_tool_data(item) for item in plain]
+    if not isinstance(plain, dict):
+        return plain
+    if plain.get("role") == "tool" and "data" in plain:
+        return plain | {"data": None}
+    return {key: _without_tool_data(value) for key, value in plain.items()}
 
 
 def _frame(name: str, data: object) -> bytes:

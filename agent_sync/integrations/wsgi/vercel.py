@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, StrictBool, ValidationError
 
+from agent_sync.conversation.resent import CLIENT_ID, RESENT
 from agent_sync.decisions import Decision, Deny, PendingCall
 from agent_sync.events import (
     AgentEnd,
@@ -21,12 +22,13 @@ from agent_sync.events import (
 )
 from agent_sync.integrations.wsgi.formats import Format, Include
 from agent_sync.jsontext import encode_json
-from agent_sync.messages import AssistantMessage, Media, Message, ToolCall, UserMessage, join_parts
+from agent_sync.messages import AssistantMessage, Media, Message, ToolCall, ToolResultMessage, UserMessage, join_parts
 from agent_sync.result import RunResult
 
 Chunks = Iterator[dict[str, Any]]
 
 _FINISH_REASONS = {"completed": "stop", "limited": "length", "blocked": "content-filter", "paused": "tool-calls"}
+_UNDECIDED = ("waiting", "suspended")
 
 
 class VercelFormat(Format):
@@ -49,7 +51,7 @@ class VercelFormat(Format):
         if isinstance(event, AgentStart):
             yield {"type": "start"}
         if isinstance(event, self.whole_events):
-            yield {"type": f"data-{event.type}", "data": event.to_dict()}
+            yield {"type": f"data-{event.type}", "data": self.whole(event)}
         match event:
             case MessageStart(role="assistant"):
                 self._in_step = True
@@ -58,14 +60,18 @@ class VercelFormat(Format):
                 yield from self._delta("text", text)
             case MessageUpdate(reasoning=text) if text and "reasoning" in self.include:
                 yield from self._delta("reasoning", text)
-            case MessageEnd():
+            case MessageEnd(message, committed):
                 yield from self._end_part()
-            # A resumed run begins, outside any step, with calls that the client already has.
-            case ToolExecutionStart(call) if "tools" in self.include and self._in_step:
-                yield _tool_input(call)
-            case ToolExecutionEnd(call, result) if "tools" in self.include:
-                kind, field = ("error", "errorText") if result.is_error else ("available", "output")
-                yield {"type": f"tool-output-{kind}", "toolCallId": call.id, field: result.text}
+                if committed and message.role == "assistant":
+                    yield from ({"type": "file", "mediaType": m.media_type, "url": m.as_url()} for m in message.media)
+                    yield from _sources(message)
+            case ToolExecutionStart(call) if "tools" in self.include:
+                yield _tool_input(call.id, call)
+            case ToolExecutionEnd(call, outcome) if "tools" in self.include:
+                if outcome.status not in _UNDECIDED:
+                    state, fields = _tool_output(outcome)
+                    yield {"type": f"tool-{state}", "toolCallId": call.id, **fields}
+                    yield from _tool_data(outcome)
             case TurnEnd() if self._in_step:
                 self._in_step = False
                 yield {"type": "finish-step"}
@@ -86,9 +92,9 @@ class VercelFormat(Format):
 
     def _ending(self, result: RunResult[Any]) -> Chunks:
         for call in result.pending if "tools" in self.include else ():
-            yield _tool_input(call)
+            yield _tool_input(call.call_id, call)
             descriptor = {} if call.question is None else {"approvalDescriptor": {"question": call.question}}
-            yield {"type": "tool-approval-request", "approvalId": call.id, "toolCallId": call.id, **descriptor}
+            yield {"type": "tool-approval-request", "approvalId": call.id, "toolCallId": call.call_id, **descriptor}
         summary = self.summary(result)
         summary.pop("pending", None)
         yield {"type": "message-metadata", "messageMetadata": summary}
@@ -100,8 +106,86 @@ class VercelFormat(Format):
             yield {"type": "finish", "finishReason": _FINISH_REASONS[result.status]}
 
 
-def _tool_input(call: ToolCall) -> dict[str, Any]:
-    return {"type": "tool-input-available", "toolCallId": call.id, "toolName": call.name, "input": call.arguments}
+def _tool_input(call_id: str, call: ToolCall) -> dict[str, Any]:
+    return {"type": "tool-input-available", "toolCallId": call_id, "toolName": call.name, "input": call.arguments}
+
+
+def _tool_output(result: ToolResultMessage) -> tuple[str, dict[str, Any]]:
+    """The state of a finished call's part, and the fields that go with it."""
+    if result.status == "denied":
+        return "output-denied", {}
+    if result.is_error:
+        return "output-error", {"errorText": result.text}
+    return "output-available", {"output": result.text}
+
+
+def _tool_data(result: ToolResultMessage) -> Chunks:
+    if result.data is not None:
+        yield {"type": "data-tool_result", "id": result.tool_call_id, "data": result.data}
+
+
+def _sources(answer: AssistantMessage) -> Chunks:
+    for number, citation in enumerate(answer.citations):
+        place = {"quote": citation.quote, "start": citation.start, "end": citation.end}
+        source = {
+            "sourceId": f"{answer.id}:{number}",
+            "title": citation.title or citation.url or "",
+            "providerMetadata": {"agent_sync": place},
+        }
+        if citation.url:
+            yield {"type": "source-url", "url": citation.url, **source}
+        else:
+            yield {"type": "source-document", "mediaType": "text/plain", **source}
+
+
+def ui_messages(
+    messages: Iterable[Message], pending: Iterable[PendingCall] = (), *, include: Include = ()
+) -> list[dict[str, Any]]:
+    """A transcript as the `messages` that `useChat` starts with, so that a reloaded page can edit and approve.
+
+        ui_messages(chat.messages, chat.pending, include=["tools"])
+
+    Args:
+        messages: The transcript. System and custom messages are left out.
+        pending: The calls that wait for a decision.
+        include: "tools" and "reasoning", as for `sse_response`.
+    """
+    topics, messages = Format(include).include, list(messages)
+    results = {message.tool_call_id: message for message in messages if message.role == "tool"}
+    shown: list[dict[str, Any]] = []
+    for message in messages:
+        if message.role == "user":
+            shown.append({"id": message.meta.get(CLIENT_ID, message.id), "role": "user", "parts": [*_parts(message)]})
+        elif message.role == "assistant":
+            if not shown or shown[-1]["role"] == "user":  # all the steps of one answer are one message there
+                shown.append({"id": message.id, "role": "assistant", "parts": []})
+            parts = shown[-1]["parts"]
+            parts.append({"type": "step-start"})
+            if message.reasoning and "reasoning" in topics:
+                parts.append({"type": "reasoning", "text": message.reasoning})
+            parts += *_parts(message), *_sources(message)
+            for call in message.tool_calls if "tools" in topics else ():
+                if (result := results.get(call.id)) and result.status not in _UNDECIDED:
+                    state, fields = _tool_output(result)
+                    if state == "output-denied":
+                        fields = {"approval": {"id": call.id, "approved": False}}
+                    parts += _tool_part(call.id, call, state, **fields), *_tool_data(result)
+    for asked in pending if "tools" in topics else ():
+        approval = {"id": asked.id} | ({} if asked.question is None else {"descriptor": {"question": asked.question}})
+        shown[-1]["parts"].append(_tool_part(asked.call_id, asked, "approval-requested", approval=approval))
+    return shown
+
+
+def _parts(message: UserMessage | AssistantMessage) -> Chunks:
+    for media in message.media:
+        name = {"filename": media.name} if media.name else {}
+        yield {"type": "file", "mediaType": media.media_type, "url": media.as_url(), **name}
+    if message.text:
+        yield {"type": "text", "text": message.text}
+
+
+def _tool_part(call_id: str, call: ToolCall, state: str, **fields: Any) -> dict[str, Any]:
+    return {"type": f"tool-{call.name}", "toolCallId": call_id, "state": state, "input": call.arguments, **fields}
 
 
 class _Approval(BaseModel):
@@ -119,11 +203,13 @@ class _Part(BaseModel):
     type: str
     text: str = ""
     url: str = ""
+    filename: str | None = None
     state: str = ""
     approval: _Approval | None = None
 
 
 class _UIMessage(BaseModel):
+    id: str | None = Field(None, max_length=200)
     role: Literal["user", "assistant"]
     parts: list[_Part]
 
@@ -132,6 +218,10 @@ class ChatRequest(BaseModel):
     """What `useChat` posts. A browser is not believed about instructions or tools: only text and uploads are read."""
 
     ui_messages: list[_UIMessage] = Field(alias="messages", min_length=1)
+    id: str | None = None
+    """The chat's id in the browser. Anybody can post any id, so open its conversation with an `owner`."""
+    trigger: str = "submit-message"
+    message_id: str | None = Field(None, alias="messageId")
 
     @classmethod
     def parse(cls, body: bytes | str) -> ChatRequest:
@@ -145,14 +235,28 @@ class ChatRequest(BaseModel):
 
     @property
     def prompt(self) -> UserMessage | None:
-        """The user's new message, or None if the request only answers approvals."""
-        last = _convert(self.ui_messages[-1])
-        return last if isinstance(last, UserMessage) else None
+        """The user's message, or None if the request only answers approvals.
+
+        After an edit or `regenerate()`, a `Conversation` puts it in the place of the message that it already has.
+        """
+        last = self.ui_messages[-1]
+        if last.role != "user":
+            return None
+        meta: dict[str, Any] = {CLIENT_ID: last.id} if last.id else {}
+        if self.trigger == "regenerate-message" or (last.id and self.message_id == last.id):
+            meta[RESENT] = True
+        return _user_message(last, meta=meta)
 
     @property
     def history(self) -> list[Message]:
-        """The messages before the last, for a server that keeps none."""
-        return [_convert(message) for message in self.ui_messages[:-1]]
+        """The messages before the last, for a server that keeps none.
+
+        A browser also posts what a guardrail has blocked, so the user's messages are marked to be checked again.
+        """
+        return [
+            _user_message(message, unchecked=True) if message.role == "user" else _assistant_message(message)
+            for message in self.ui_messages[:-1]
+        ]
 
     def decisions(self, pending: Iterable[PendingCall]) -> dict[str, Decision]:
         """What was given with `addToolApprovalResponse`, as `resume` takes it. A question's answer is its `reason`."""
@@ -161,11 +265,13 @@ class ChatRequest(BaseModel):
         return {each.id: each.decision(is_question=each.id in questions) for each in answers if each}
 
 
-def _convert(message: _UIMessage) -> Message:
-    if message.role == "assistant":
-        return AssistantMessage(text="\n\n".join(part.text for part in message.parts if part.type == "text"))
+def _assistant_message(message: _UIMessage) -> AssistantMessage:
+    return AssistantMessage(text="\n\n".join(part.text for part in message.parts if part.type == "text"))
+
+
+def _user_message(message: _UIMessage, **fields: Any) -> UserMessage:
     text, media = join_parts([_content(part) for part in message.parts if part.type in ("text", "file")])
-    return UserMessage(text=text, media=media)
+    return UserMessage(text=text, media=media, **fields)
 
 
 def _content(part: _Part) -> str | Media:
@@ -173,4 +279,4 @@ def _content(part: _Part) -> str | Media:
         return part.text
     if not part.url.startswith("data:"):  # a self-hosted model server would fetch it from inside the network
         raise ValueError("A file from a browser must be sent as a data: URL, not as an address to fetch.")
-    return Media.from_url(part.url)
+    return Media.from_url(part.url).replace(name=part.filename)
