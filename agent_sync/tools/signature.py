@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from agent_sync.errors import ToolError
@@ -67,7 +68,12 @@ class Signature:
                     described[parameter.name] = note
             if default is None and annotation is not Any and typing.get_origin(annotation) is not Annotated:
                 annotation = typing.Optional[annotation]  # noqa: UP045 - not every annotation has `|`
-            model_fields[key] = (Annotated[annotation, Field(alias=parameter.name)], default)
+            alias = _alias(annotation, default)
+            if alias and parameter.name in described:
+                described[alias] = described.pop(parameter.name)
+            field = Field(alias=alias or parameter.name)
+            # An explicit `...` would override a default given as `Annotated[int, Field(default=20)]`.
+            model_fields[key] = (Annotated[annotation, field], Field() if default is ... else default)
         try:
             self._model = create_model(name, __config__=_STRICT, **model_fields)
             self.schema: dict[str, Any] = self._model.model_json_schema(schema_generator=UntitledSchema)
@@ -85,7 +91,7 @@ class Signature:
         except ValidationError as error:
             raise ToolError(f"Invalid arguments; the tool did not run. {describe_problems(error)}") from None
         # pydantic passes over an unknown key that is a field's own name.
-        if unknown := arguments.keys() & self._names.keys() - self._names.values():
+        if unknown := arguments.keys() & self._names.keys() - self.schema["properties"].keys():
             raise ToolError(f"Invalid arguments; the tool did not run. {min(unknown)}: Extra inputs are not permitted")
         return {self._names[key]: value for key, value in vars(values).items()}
 
@@ -127,6 +133,13 @@ def _is_context(annotation: Any) -> bool:
     if origin in (Annotated, typing.Union, types.UnionType):
         return any(map(_is_context, typing.get_args(annotation)))
     return (origin or annotation) is ToolContext
+
+
+def _alias(annotation: Any, default: Any) -> str | None:
+    """The name that a `Field` gives a parameter, for one such as `from` that Python reserves."""
+    notes = (default, *reversed(getattr(annotation, "__metadata__", ())))
+    aliases = (note.validation_alias for note in notes if isinstance(note, FieldInfo))
+    return next((alias for alias in aliases if isinstance(alias, str)), None)
 
 
 def _source_of(function: Any) -> Any:

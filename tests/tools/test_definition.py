@@ -215,3 +215,44 @@ def test_a_wrapper_with_its_own_name_keeps_it():
     wrapper = functools.wraps(refund)(lambda **keywords: None)
     wrapper.__name__ = "refund_euros"
     assert (tool(wrapper).name, tool(wrapper).needs_approval) == ("refund_euros", True)
+
+
+def test_a_field_gives_a_default_or_another_name():
+    def page(
+        from_: Annotated[int, Field(alias="from")],
+        size: Annotated[int, Field(default=20)],
+        tags: Annotated[list[str], Field(default_factory=list)],
+        in_: str = Field("all", alias="in"),
+    ) -> None:
+        """List.
+
+        Args:
+            from_: The first row.
+        """
+
+    made = tool(page)
+    assert list(made.parameters["properties"]) == ["from", "size", "tags", "in"]
+    assert made.parameters["required"] == ["from"]
+    assert made.parameters["properties"]["from"]["description"] == "The first row."
+    assert made.validate({"from": 1, "in": "new"}) == {"from_": 1, "size": 20, "tags": [], "in_": "new"}
+
+
+def test_a_description_stays_beside_a_reference():
+    def send(speed: Annotated[Speed, "Fast costs more."], to: Address, back: Address | None = None) -> None:
+        """Send.
+
+        Args:
+            to: The buyer's.
+            back: The seller's.
+        """
+
+    described = [each["description"] for each in tool(send).parameters["properties"].values()]
+    assert described == ["Fast costs more.", "The buyer's.", "The seller's."]
+
+
+@pytest.mark.parametrize("annotation", ["ToolContext", "ToolContext | None", "Annotated[ToolContext | None, 'Ours.']"])
+def test_the_context_is_hidden_however_it_is_written(annotation):
+    def look(ctx): ...
+
+    look.__annotations__["ctx"] = annotation
+    assert tool(look).parameters["properties"] == {}
