@@ -5,19 +5,19 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from agent_sync.errors import ToolError, missing_extra
+from agent_sync.log import log
 from agent_sync.messages import Media
 from agent_sync.tools.tool import FunctionTool
 
-_ENTRY = "SKILL.md"
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$(.*)", re.DOTALL | re.MULTILINE)
-_LONGEST_NAME = 64
-_LONGEST_DESCRIPTION = 1024
+_ENTRY = "skill.md"  # in any letter case
+_FRONT_MATTER = re.compile(r"(?:\s*<!--(?:(?!-->).)*-->)*\s*-{3,}[ \t]*\n(.*?)^(?:-{3,}|\.{3})[ \t]*$", re.S | re.M)
+_LONGEST_DESCRIPTION = 4096  # the format allows 1,024, which published skills exceed
+_DEEPEST_SKILL = 4
 _LARGEST_FILE = 5_000_000
 _MOST_LISTED = 200
 _MEDIA = {  # each suffix's type, and how such a file begins
@@ -32,7 +32,7 @@ _MEDIA = {  # each suffix's type, and how such a file begins
 
 @dataclass(frozen=True)
 class Skill:
-    """One skill folder, found valid."""
+    """One skill folder."""
 
     name: str
     description: str
@@ -40,23 +40,38 @@ class Skill:
     folder: Path
 
     @classmethod
-    def read(cls, folder: Path) -> Skill:
-        """Raises `ValueError`, naming the file and the cure, for a malformed skill."""
+    def read(cls, file: Path) -> Skill:
+        """Logs a warning for what it has to guess. Raises `ValueError` or `OSError` if nothing can be used."""
         try:
-            fields, instructions = _split((folder / _ENTRY).read_text(encoding="utf-8-sig"))
-            return cls(_name(fields, folder), _description(fields), instructions.strip(), folder.resolve())
+            text = file.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
-            problem = "it is not UTF-8 text; save it as UTF-8"
-        except ValueError as error:
-            problem = str(error)
-        raise ValueError(f"{folder / _ENTRY} is not a valid skill: {problem}.")
+            raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
+        front_matter = _FRONT_MATTER.match(text)
+        instructions = text[front_matter.end() if front_matter else 0 :].strip()
+        name, description, flaws = _fields(front_matter[1] if front_matter else "")
+        if not name:
+            flaws.append("it has no name, so its folder's is used")
+        elif name != file.parent.name:
+            flaws.append(f"its name {name!r} is not its folder's")
+        if not description:
+            description = _opening(instructions)
+            flaws.append("it has no description, so its opening words are used")
+        if not description:
+            raise ValueError("it has no description and no instructions")
+        if len(description) > _LONGEST_DESCRIPTION:
+            flaws.append(f"only the first {_LONGEST_DESCRIPTION} characters of its description are used")
+        elif len(description) > 1024:
+            flaws.append("its description is longer than the 1024 characters that the format allows")
+        if flaws:
+            log.warning("The skill %s was loaded, but %s.", file, ", and ".join(flaws))
+        return cls(name or file.parent.name, description[:_LONGEST_DESCRIPTION], instructions, file.parent.resolve())
 
     def files(self) -> Iterator[str]:
         """The paths that `open` would serve."""
         for parent, folders, names in os.walk(self.folder):
             folders[:] = sorted(name for name in folders if not name.startswith("."))
             paths = (Path(parent, name).relative_to(self.folder).as_posix() for name in sorted(names))
-            yield from (path for path in paths if path != _ENTRY and self._find(path))
+            yield from (path for path in paths if path.lower() != _ENTRY and self._find(path))
 
     def open(self, path: str) -> str | Media:
         """A text, image or PDF of this skill. Raises `ToolError` for anything else."""
@@ -86,17 +101,21 @@ class Skill:
 
 
 class Skills(FunctionTool[..., str | Media]):
-    """The tool `load_skill`, for the skills in `paths`. Each path is a skill's folder, or a folder of those."""
+    """The tool `load_skill`, which lists skills by their descriptions and gives the model the one it asks for.
+
+        agent = Agent("openai:gpt-5-mini", tools=[Skills("skills", "~/team/skills")])
+
+    Args:
+        paths: Each is a skill's folder, or a folder with skills somewhere beneath it.
+
+    A skill that bends the format is loaded, and one that cannot be used is left out. Both are logged as warnings.
+    A path with no usable skill is a `ValueError`. Of two skills with one name, the first keeps it.
+    """
 
     def __init__(self, *paths: str | os.PathLike[str]) -> None:
         if not paths:
             raise ValueError("Skills needs at least one folder.")
-        self.skills: dict[str, Skill] = {}
-        for skill in (Skill.read(folder) for path in paths for folder in _folders(path)):
-            if (other := self.skills.setdefault(skill.name, skill)).folder != skill.folder:
-                raise ValueError(
-                    f"Two skills are named {skill.name!r}, in {other.folder} and {skill.folder}; keep one."
-                )
+        self.skills = _by_name(skill for path in paths for skill in _read_all(path))
         listing = "".join(f"\n- {skill.name}: {skill.description}" for skill in self.skills.values())
         description = f"Before a task that one of these skills covers, load it and follow its instructions.{listing}"
         super().__init__(self._load, "load_skill", description)
@@ -117,57 +136,85 @@ class Skills(FunctionTool[..., str | Media]):
         return skill.instructions + (f"\n\nFiles of this skill:\n{files}" if files else "")
 
 
-def _folders(path: str | os.PathLike[str]) -> list[Path]:
+def _by_name(skills: Iterable[Skill]) -> dict[str, Skill]:
+    named: dict[str, Skill] = {}
+    for skill in {skill.folder: skill for skill in skills}.values():
+        first = named.setdefault(skill.name, skill)
+        if first is skill:
+            continue
+        # People copy a skill to start another, and forget to change its name.
+        is_kept = skill.folder.name not in named
+        named.setdefault(skill.folder.name, replace(skill, name=skill.folder.name))
+        outcome = "goes by its folder's name" if is_kept else "was left out"
+        log.warning("The skill in %s %s, since %s has the name %r.", skill.folder, outcome, first.folder, skill.name)
+    return named
+
+
+def _read_all(path: str | os.PathLike[str]) -> list[Skill]:
     if not isinstance(path, (str, os.PathLike)):
         raise TypeError(f"A skills folder must be a path, not {type(path).__name__}; write Skills(first, second).")
     root = Path(os.path.abspath(os.path.expanduser(path)))
-    root = root.parent if root.name == _ENTRY else root
+    root = root.parent if root.name.lower() == _ENTRY and root.is_file() else root
     if not root.is_dir():
         raise ValueError(f"{root} is not a folder; pass a skill's folder, or a folder of those.")
-    if (root / _ENTRY).is_file():
-        return [root]
-    folders = sorted({file.parent for file in root.glob("*/*") if file.name.upper() == _ENTRY.upper()})
-    for folder in folders:
-        if not (folder / _ENTRY).is_file():
-            raise ValueError(f"{folder} is not a valid skill: its file must be named {_ENTRY}, in that case.")
-    if not folders:
-        raise ValueError(f"{root} holds no skill; a skill is a folder with a file named {_ENTRY}.")
-    return folders
+    skills, problems = [], []
+    for file in _entries(root):
+        try:
+            skills.append(Skill.read(file))
+        except (ValueError, OSError) as error:
+            problems.append(f"{file} cannot be used as a skill: {getattr(error, 'strerror', error)}.")
+    if not skills:
+        raise ValueError(
+            " ".join(problems) or f"{root} holds no skill; a skill is a folder with a file named SKILL.md."
+        )
+    for problem in problems:
+        log.warning("%s", problem)
+    return skills
 
 
-def _split(text: str) -> tuple[dict[str, Any], str]:
+def _entries(root: Path) -> Iterator[Path]:
+    """Each SKILL.md beneath `root`. What lies inside a skill's folder is that skill's, and is not searched."""
+    for parent, folders, names in os.walk(root, followlinks=True):
+        entry = min((name for name in names if name.lower() == _ENTRY), default=None)
+        if entry:
+            yield Path(parent, entry)
+        is_last = entry or len(Path(parent).relative_to(root).parts) >= _DEEPEST_SKILL
+        folders[:] = [] if is_last else sorted({*folders} - {".git", ".venv", "__MACOSX", "node_modules"})
+
+
+def _fields(front_matter: str) -> tuple[str, str, list[str]]:
+    """The name and the description, either of which may be empty, and the flaws that were found."""
     try:
         import yaml
     except ImportError:
         raise missing_extra("skills", "Skills") from None
 
-    match = _FRONT_MATTER.match(text)
-    if not match:
-        raise ValueError("it must begin with a name and a description between two lines of ---")
+    flaws = []
     try:
-        fields = yaml.load(match[1], yaml.BaseLoader)  # builds only strings, lists and dicts: `name: 2048` is text
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        line = text.count("\n", 0, match.start(1)) + 1 + (mark.line if mark else 0)
-        raise ValueError(f"line {line} is not valid YAML; put quotes round a value that holds a colon") from None
-    return fields if isinstance(fields, dict) else {}, match[2]
+        fields = yaml.load(front_matter, yaml.BaseLoader)  # builds only strings, lists and dicts: `name: 2048` is text
+    except yaml.YAMLError:
+        fields = None
+        flaws.append("its front matter is not valid YAML, so it was read line by line")
+
+    def read(key: str) -> str:
+        written = _as_written(front_matter, key)
+        value = fields.get(key) if isinstance(fields, dict) else None
+        # To YAML, `[Beta]` is a list, and a comment begins in the middle of `Use for issue #12`.
+        if not isinstance(value, str) or re.match(re.escape(value) + r" #\S", written):
+            value = written.partition("\n")[0] if key == "name" else written
+        return " ".join(value.split())
+
+    return read("name"), read("description"), flaws
 
 
-def _name(fields: dict[str, Any], folder: Path) -> str:
-    name = fields.get("name")
-    if not name or not isinstance(name, str):
-        raise ValueError(f"it has no name; add the line 'name: {folder.name}'")
-    if len(name) > _LONGEST_NAME or name != name.lower() or not all(part.isalnum() for part in name.split("-")):
-        raise ValueError(
-            f"its name {name!r} must be up to {_LONGEST_NAME} lower-case letters, digits and single hyphens"
-        )
-    if name != folder.name:
-        raise ValueError(f"its name {name!r} is not its folder's; rename one of them")
-    return name
+def _as_written(front_matter: str, key: str) -> str:
+    """What follows `key:`, up to the next line that begins with a key."""
+    found = re.search(rf"^(?i:{key})[ \t]*:(.*?)(?=^[a-z_-]+:|^Name:|^Description:|^#|\Z)", front_matter, re.S | re.M)
+    text = re.sub(r"\A[|>][+-]?\s", "", found[1].strip()) if found else ""
+    return text[1:-1] if text[:1] in ("'", '"') and text[0] == text[-1] else text
 
 
-def _description(fields: dict[str, Any]) -> str:
-    description = fields.get("description")
-    if not isinstance(description, str) or not 0 < len(description.strip()) <= _LONGEST_DESCRIPTION:
-        raise ValueError(f"it needs a description of 1 to {_LONGEST_DESCRIPTION} characters that says when to use it")
-    return " ".join(description.split())
+def _opening(instructions: str) -> str:
+    """The title and the first paragraph."""
+    title_and_paragraph = re.match(r"(?:#.*\s+)?(?:.+\n?)*", instructions)
+    return " ".join(title_and_paragraph[0].lstrip("#").split())[:300] if title_and_paragraph else ""

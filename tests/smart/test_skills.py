@@ -57,23 +57,61 @@ def test_a_name_that_looks_like_a_number_stays_text(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("front_matter", "name", "description", "warning"),
     [
-        ("", "two lines of ---"),
-        ("---\nname: refunds\n", "two lines of ---"),
-        ("---\n---\n", "it has no name"),
-        ("---\n- a\n---\n", "it has no name"),
-        (SKILL.replace("refunds", "Re--funds"), "lower-case"),
-        (SKILL.replace("refunds", "returns"), "is not its folder's"),
-        (SKILL.replace("description", "about"), "needs a description"),
-        (SKILL.replace("Café", "x" * 1024), "needs a description"),
-        (SKILL.replace("Café", "Use when: asked"), "line 3 is not valid YAML"),
+        ("name: refunds\ndescription: " + "Pay. " * 300, "refunds", ("Pay. " * 300).strip(), "longer than"),
+        ("name: refunds\ndescription: " + "x" * 5000, "refunds", "x" * 4096, "only the first"),
+        ("name: Acme Refunds\ndescription: Pay.", "Acme Refunds", "Pay.", "not its folder's"),
+        ("description: Pay.", "refunds", "Pay.", "no name"),
+        ("name: refunds\ndescription:", "refunds", "Steps Ask first.", "no description"),
+        ("description: Use when: asked,\n  or told.\nname: refunds", "refunds", "Use when: asked, or told.", "YAML"),
+        ("name: refunds\ndescription: Pay.\nExamples:\n- `one`\nmodel: x", "refunds", "Pay. Examples: - `one`", "YAML"),
+        ('name: refunds\ndescription: "Say "sorry"."', "refunds", 'Say "sorry".', "YAML"),
+        ("name: 'refunds'\ndescription: >-\n\tPay.\nhint: [a] [b]", "refunds", "Pay.", "YAML"),
+        ("name: refunds\ndescription: [TODO: say when]", "refunds", "[TODO: say when]", ""),
+        ("name: refunds\ndescription: Ask in #billing first.", "refunds", "Ask in #billing first.", ""),
+        ("Name: refunds\nDescription: Pay.", "refunds", "Pay.", ""),
     ],
+    ids=lambda value: value[:30],
 )
-def test_a_malformed_skill_is_refused_with_its_path(tmp_path, text, words):
-    with pytest.raises(ValueError, match=words) as caught:
-        Skills(write(tmp_path, text).parent)
-    assert str(tmp_path / "refunds" / "SKILL.md") in str(caught.value)
+def test_a_skill_that_bends_the_format_is_loaded(tmp_path, caplog, front_matter, name, description, warning):
+    write(tmp_path, f"<!-- Generated. -->\n---\n{front_matter}\n---\n# Steps\n\nAsk first.\n\nThen pay.")
+    assert {key: skill.description for key, skill in Skills(tmp_path).skills.items()} == {name: description}
+    assert warning in caplog.text and bool(warning) == (str(tmp_path) in caplog.text)
+    assert load(tmp_path, name=name).text == "# Steps\n\nAsk first.\n\nThen pay."
+
+
+def test_a_skill_that_cannot_be_used_does_not_lose_the_others(tmp_path, caplog):
+    write(tmp_path)
+    write(tmp_path, "", "empty")
+    write(tmp_path, name="wide", encoding="utf-16")
+    (tmp_path / "dangling").mkdir()
+    (tmp_path / "dangling/SKILL.md").symlink_to("missing")
+    assert list(Skills(tmp_path).skills) == ["refunds"]
+    causes = [record.getMessage().rpartition(": ")[2] for record in caplog.records]
+    assert causes == [
+        "No such file or directory.",
+        "it has no description and no instructions.",
+        "it is not UTF-8 text; save it as UTF-8.",
+    ]
+
+
+def test_skills_are_found_as_repositories_arrange_them(tmp_path):
+    folder = write(tmp_path / ".agents/skills/money")
+    (folder / "SKILL.md").rename(folder / "skill.md")
+    write(folder / "templates", name="blank")
+    write(tmp_path / "node_modules", name="foreign")
+    write(tmp_path, "# Notes\nKeep them short.", "notes")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert Skills(tmp_path).description.endswith("Café rules.\n- notes: Notes Keep them short.")
+    assert list(Skills(tmp_path).skills) == ["refunds", "notes"]
+
+
+def test_of_two_skills_with_one_name_the_first_keeps_it(tmp_path, caplog):
+    folders = write(tmp_path / "a"), write(tmp_path / "b"), write(tmp_path / "c", name="returns")
+    skills = Skills(*folders).skills
+    assert {name: skill.folder for name, skill in skills.items()} == {"refunds": folders[0], "returns": folders[2]}
+    assert f"{folders[1]} was left out" in caplog.text
 
 
 def test_bad_folders_are_refused(tmp_path):
@@ -83,8 +121,6 @@ def test_bad_folders_are_refused(tmp_path):
         Skills(tmp_path / "missing")
     with pytest.raises(ValueError, match="save it as UTF-8"):
         Skills(write(tmp_path / "wide", encoding="utf-16"))
-    with pytest.raises(ValueError, match="Two skills are named 'refunds'"):
-        Skills(write(tmp_path / "a"), write(tmp_path / "b"))
 
 
 @pytest.mark.parametrize(
