@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import os
+import re
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -67,7 +68,13 @@ EMPTY_USAGE = Usage()
 
 
 class Media(Frozen):
-    """An image or a PDF, as base64 `data` or a `url`. `position` is its place in the message's text; None is last."""
+    """A file in a message: an image, a PDF, text, sound, a film or an Office document.
+
+        agent.invoke(["Which month sold best?", Media.from_file("sales.csv")])
+
+    It is held as base64 `data` or as a `url`. `position` is its place in the message's text, and None is last.
+    A file that the model cannot read is a `ValueError` before anything is sent or stored.
+    """
 
     media_type: str
     data: str | None = None
@@ -76,25 +83,49 @@ class Media(Frozen):
     position: int | None = None
 
     @classmethod
-    def from_bytes(cls, content: bytes, media_type: str, name: str | None = None) -> Media:
-        """Wrap bytes, such as an upload."""
-        return cls(media_type=media_type, data=base64.b64encode(content).decode(), name=name)
+    def from_bytes(cls, content: bytes, media_type: str | None = None, name: str | None = None) -> Media:
+        """Wrap bytes, such as an upload. The type is the one that they show, or else `media_type` or the name's."""
+        from agent_sync.media_types import real_type, type_of_name
+
+        is_named = media_type in (None, "", "application/octet-stream")
+        if not (found := real_type(content, (is_named and type_of_name(name or "")) or media_type)):
+            raise ValueError(f"Cannot tell the type of {name or 'these bytes'}; pass media_type=.")
+        return cls(media_type=found, data=base64.b64encode(content).decode(), name=name)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], media_type: str | None = None) -> Media:
-        """Read a file. Its type comes from its name unless given."""
+        """Read a file. Its type is found as for `from_bytes`."""
         with open(path, "rb") as file:
-            return cls.from_bytes(file.read(), media_type or _type_of(os.fspath(path)), os.path.basename(path))
+            return cls.from_bytes(file.read(), media_type, os.path.basename(path))
 
     @classmethod
     def from_url(cls, url: str, media_type: str | None = None) -> Media:
         """Take a `data:` URL, or a web address that the provider fetches."""
+        from agent_sync.media_types import type_of_name
+
         if url.startswith("data:"):
             header, _, data = url.partition(";base64,")
             if not data:
                 raise ValueError("A data URL must have the form data:<type>;base64,<data>.")
-            return cls(media_type=media_type or header.removeprefix("data:").partition(";")[0], data=data)
-        return cls(media_type=media_type or _type_of(url.partition("?")[0], "image/jpeg"), url=url)
+            return cls(media_type=media_type or header.removeprefix("data:"), data=data).with_real_type()
+        default = "video/mp4" if re.match(r"https://(www\.)?youtu(be\.com|\.be)/", url) else "image/jpeg"
+        return cls(media_type=media_type or type_of_name(url.partition("?")[0]) or default, url=url)
+
+    def with_real_type(self) -> Media:
+        """Itself, or a copy with the type that its first bytes show."""
+        from agent_sync.media_types import real_type
+
+        try:
+            found = real_type(base64.b64decode((self.data or "")[:32]), self.media_type)
+        except ValueError:
+            return self
+        return self.replace(media_type=found) if found and found != self.media_type else self
+
+    def as_bytes(self) -> bytes:
+        """Its content, as for saving a generated image."""
+        if self.data is None:
+            raise ValueError("This Media has a url and no content; fetch it from there.")
+        return base64.b64decode(self.data)
 
     def as_url(self) -> str:
         """Its web address, or its content as a `data:` URL."""
@@ -102,14 +133,6 @@ class Media(Frozen):
 
     def __repr_args__(self) -> Any:
         return [(key, value) for key, value in super().__repr_args__() if key != "data" and value is not None]
-
-
-def _type_of(name: str, default: str | None = None) -> str:
-    import mimetypes
-
-    if found := mimetypes.guess_type(name)[0] or default:
-        return found
-    raise ValueError(f"Cannot tell the type of {name!r} from its name; pass media_type=.")
 
 
 class ToolCall(Frozen):
@@ -132,7 +155,11 @@ class Citation(Frozen):
 
 
 class HostedCall(Frozen):
-    """A tool that the provider ran on its own side, such as a web search."""
+    """A tool that the provider ran on its own side, such as a web search.
+
+    `name` is "web_search", "web_fetch", "code_execution" or "image_generation" on every provider. `arguments` and
+    `output` are in the provider's own terms, and `output` is None where it reports none.
+    """
 
     id: str
     name: str
@@ -145,6 +172,8 @@ class TokenLogprob(Frozen):
 
     token: str
     logprob: float
+    top: tuple[TokenLogprob, ...] = ()
+    """The likeliest tokens at this place, as many as `logprobs=` asked for."""
 
 
 _NOT_COMPARED = {"id": None, "created_at": None, "meta": None, "unchecked": None}

@@ -1,0 +1,89 @@
+"""What a file really is. Names and uploads often lie, and a vendor refuses a file whose type and bytes disagree."""
+
+from __future__ import annotations
+
+import re
+
+_OPEN_XML = "application/vnd.openxmlformats-officedocument"
+
+OFFICE_TYPES = {
+    "doc": "application/msword",
+    "docx": f"{_OPEN_XML}.wordprocessingml.document",
+    "xls": "application/vnd.ms-excel",
+    "xlsx": f"{_OPEN_XML}.spreadsheetml.sheet",
+    "ppt": "application/vnd.ms-powerpoint",
+    "pptx": f"{_OPEN_XML}.presentationml.presentation",
+}
+
+# What `mimetypes` lacks on some systems.
+_EXTENSIONS = OFFICE_TYPES | {
+    "webp": "image/webp",
+    "md": "text/markdown",
+    "m4a": "audio/mp4",
+    **dict.fromkeys(("log", "toml", "yaml", "yml", "jsonl", "sql", "ini", "rst"), "text/plain"),
+}
+_ALIASES = {
+    "image/jpg": "image/jpeg",
+    "audio/mp3": "audio/mpeg",
+    "audio/wave": "audio/wav",
+    "audio/x-wav": "audio/wav",
+    "audio/x-m4a": "audio/mp4",
+}
+_SIGNATURES = {
+    rb"\x89PNG\r\n": "image/png",
+    rb"\xff\xd8\xff": "image/jpeg",
+    rb"GIF8[79]a": "image/gif",
+    rb"RIFF....WEBP": "image/webp",
+    rb"II\*\0|MM\0\*": "image/tiff",
+    rb"BM....\0\0\0\0": "image/bmp",
+    rb"....ftyphei[cx]": "image/heic",
+    rb"....ftypavif": "image/avif",
+    rb"%PDF-": "application/pdf",
+    rb"RIFF....WAVE": "audio/wav",
+    rb"ID3[\2-\4]|\xff[\xf2\xf3\xfb]": "audio/mpeg",
+    rb"fLaC[\0\x80]": "audio/flac",
+    rb"....ftypM4A": "audio/mp4",
+    rb"....ftypqt": "video/quicktime",
+}
+# These may hold sound alone or a film, so a declared type of either kind stands.
+_CONTAINERS = {rb"....ftyp(isom|mp4|avc1)": "video/mp4", rb"\x1a\x45\xdf\xa3": "video/webm", rb"OggS\0": "audio/ogg"}
+_OFFICE_FOLDERS = {b"word/document": "docx", b"xl/workbook": "xlsx", b"ppt/presentation": "pptx"}
+_TEXT = r"text/.*|.*[/+-](json|ndjson|xml|yaml|toml|csv|sql|javascript|sh)"
+
+
+def type_of_name(name: str) -> str | None:
+    """The media type that a file's extension stands for."""
+    import mimetypes
+
+    return _EXTENSIONS.get(name.rpartition(".")[2].lower()) or mimetypes.guess_type(name)[0]
+
+
+def real_type(content: bytes, declared: str | None) -> str | None:
+    """The type that the bytes show, or else the declared one in its usual spelling."""
+    declared = (declared or "").strip().lower()
+    if kind_of(declared) != "text":  # only a text's parameter matters: its charset
+        declared = declared.partition(";")[0].strip()
+    signatures = _SIGNATURES if declared.startswith(("audio/", "video/")) else _SIGNATURES | _CONTAINERS
+    for signature, found in signatures.items():
+        if re.match(signature, content, re.DOTALL):
+            return found
+    if content.startswith(b"PK"):
+        if declared not in ("application/zip", OFFICE_TYPES["docx"], OFFICE_TYPES["xlsx"], OFFICE_TYPES["pptx"]):
+            return next((OFFICE_TYPES[ext] for name, ext in _OFFICE_FOLDERS.items() if name in content), declared)
+    elif declared == OFFICE_TYPES["xls"] and content and not content.startswith(b"\xd0\xcf"):
+        return "text/csv"  # browsers on Windows declare a CSV file so
+    return _ALIASES.get(declared, declared) or None
+
+
+def kind_of(media_type: str) -> str:
+    """One of image, rare_image, pdf, text, audio, video and office, or "" for a type that no model reads."""
+    bare = media_type.partition(";")[0].strip().lower()
+    if bare in ("image/png", "image/jpeg", "image/gif", "image/webp"):
+        return "image"
+    if bare == "application/pdf":
+        return "pdf"
+    if bare in OFFICE_TYPES.values():
+        return "office"
+    if re.fullmatch(_TEXT, bare):
+        return "text"
+    return {"image": "rare_image", "audio": "audio", "video": "video"}.get(bare.partition("/")[0], "")

@@ -1,0 +1,39 @@
+import base64
+
+import pytest
+
+from agent_sync import Media
+from agent_sync.media_types import OFFICE_TYPES
+
+JPEG = b"\xff\xd8\xff\xe0\0\x10JFIF\0"
+
+
+@pytest.mark.parametrize(
+    ("content", "declared", "name", "expected"),
+    [
+        (JPEG, "image/png", None, "image/jpeg"),
+        (JPEG, None, "photo.png", "image/jpeg"),
+        (b"%PDF-1.7", "application/octet-stream", None, "application/pdf"),
+        (b"RIFF\n\0\0\0WAVEfmt ", "audio/x-wav", None, "audio/wav"),
+        (b"\x1a\x45\xdf\xa3", "audio/webm;codecs=opus", None, "audio/webm"),
+        (b"\0\0\0 ftypisom", None, None, "video/mp4"),
+        (b"PK\3\4...xl/workbook.xml", None, None, OFFICE_TYPES["xlsx"]),
+        (b"a,b\n1,2\n", "application/vnd.ms-excel", "a.csv", "text/csv"),
+        (b"ID3,BM\n1,2\n", "application/octet-stream", "A.CSV", "text/csv"),
+        (b"caf\xe9", "Text/Plain; charset=cp1252", None, "text/plain; charset=cp1252"),
+        (b"# Notes", None, "notes.md", "text/markdown"),
+    ],
+)
+def test_the_type_comes_from_the_bytes_where_they_tell(content, declared, name, expected):
+    media = Media.from_bytes(content, declared, name)
+    assert (media.media_type, media.as_bytes()) == (expected, content)
+
+
+def test_addresses_get_their_type_too():
+    assert Media.from_url(f"data:image/png;base64,{base64.b64encode(JPEG).decode()}").media_type == "image/jpeg"
+    assert Media.from_url("https://youtu.be/abc").media_type == "video/mp4"
+
+
+def test_a_type_that_nothing_tells_is_asked_for():
+    with pytest.raises(ValueError, match="media_type="):
+        Media.from_bytes(b"\1\2\3")
