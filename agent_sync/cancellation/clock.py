@@ -1,4 +1,4 @@
-"""One thread that serves every deadline and poll. It runs no job itself, so a slow one delays no other."""
+"""One thread that serves every deadline and poll. Jobs go to workers, so a slow one delays no other."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.workers import IDLE_SECONDS, after_fork, spawn
 from agent_sync.log import log
 
-_THREAD_SHORTAGE_PAUSE = 0.05
-
 
 class _Clock:
     """Lock-free: a signal handler or a finalizer may withdraw a timer while this thread is anywhere."""
@@ -25,13 +23,18 @@ class _Clock:
         self._timers: dict[object, tuple[float, contextvars.Context, Callable[[], object]]] = {}
         self._keeper: dict[str, Inbox[bool]] = {}  # one key: `setdefault` lets only one thread start it
         self._wakes_at = inf
+        self._has_warned = False
 
     def call_at(self, when: float, job: Callable[[], object]) -> Callable[[], object]:
         """Run `job` on a worker at monotonic time `when`. Returns the function that withdraws it."""
         key = object()
         self._timers[key] = (when, contextvars.copy_context(), job)
         if when < self._wakes_at:
-            self._wake()
+            try:
+                self._wake()
+            except BaseException:
+                self._timers.pop(key, None)
+                raise
         return partial(self._timers.pop, key, None)
 
     def _wake(self) -> None:
@@ -50,12 +53,14 @@ class _Clock:
         while True:
             self._wakes_at = inf  # a timer added during the scan must ring the alarm
             self._wakes_at = min(self._start_due_jobs(), monotonic() + IDLE_SECONDS)
-            if not alarm.get(self._wakes_at) and not self._timers:
-                break
+            if not alarm.get(self._wakes_at) and not self._timers and self._may_leave(alarm):
+                return
+
+    def _may_leave(self, alarm: Inbox[bool]) -> bool:
         self._wakes_at = inf
         self._keeper.clear()
-        if self._timers:  # one was added while this thread was leaving
-            self._wake()
+        # A timer that was added meanwhile keeps this thread, unless it has already started another.
+        return not self._timers or self._keeper.setdefault("alarm", alarm) is not alarm
 
     def _start_due_jobs(self) -> float:
         now, soonest = monotonic(), inf
@@ -67,10 +72,18 @@ class _Clock:
                 try:
                     context.run(spawn, job)
                 except RuntimeError:
-                    log.exception("No thread could be started for a timer")
-                    self._timers[key] = timer
-                    return now + _THREAD_SHORTAGE_PAUSE
+                    context.run(self._run_here, job)
         return soonest
+
+    def _run_here(self, job: Callable[[], object]) -> None:
+        """With no thread to be had, a deadline must still fire: it is what frees threads."""
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("The process is out of threads, so a slow timer or flag may delay the others")
+        try:
+            job()
+        except BaseException:
+            log.exception("A background job failed")
 
 
 _clock = _Clock()

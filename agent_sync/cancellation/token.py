@@ -13,7 +13,7 @@ from typing import NoReturn, Protocol, TypeVar
 from agent_sync.cancellation.clock import call_at
 from agent_sync.cancellation.flags import Flag, Poller
 from agent_sync.cancellation.inbox import Inbox
-from agent_sync.cancellation.workers import spawn
+from agent_sync.cancellation.workers import after_fork, spawn
 from agent_sync.checks import check_seconds
 from agent_sync.errors import AbortError
 from agent_sync.log import log
@@ -293,6 +293,7 @@ def _call_all(functions: list[Callable[[], object]]) -> None:
 
 # The token of the tool that is running, which runs and calls started inside it inherit.
 ambient_token: ContextVar[CancellationToken | None] = ContextVar("agent_sync_token", default=None)
+after_fork(partial(ambient_token.set, None))  # a pool's process outlives the tool that first used it
 
 
 def call_on_worker(function: Callable[[], T], token: CancellationToken) -> T:

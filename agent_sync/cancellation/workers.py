@@ -14,12 +14,13 @@ from agent_sync.log import log
 
 _Job = tuple[contextvars.Context, Callable[[], object]]
 _Capture = Callable[[], Callable[[], None] | None]
+_Desk = dict[str, _Job | None]
 
 IDLE_SECONDS = 2.0
 _NAME = "agent_sync worker"
 
-_idle: dict[Inbox[_Job], bool] = {}
 _captures: list[_Capture] = []
+_idle: dict[Inbox[bool], _Desk] = {}
 
 
 def after_fork(reset: Callable[[], object]) -> None:
@@ -43,14 +44,13 @@ def spawn(job: Callable[[], object]) -> None:
         if restore := capture():
             job = partial(_run_after, restore, job)
     work = (contextvars.copy_context(), job)
-    try:
-        inbox, _ = _idle.popitem()
-    except KeyError:
-        inbox = Inbox()
-        inbox.put(work)
-        threading.Thread(target=_serve, args=(inbox,), name=_NAME, daemon=True).start()
-    else:
-        inbox.put(work)
+    while True:
+        try:
+            bell, desk = _idle.popitem()
+        except KeyError:
+            return threading.Thread(target=_serve, args=({"job": work},), name=_NAME, daemon=True).start()
+        if desk.setdefault("job", work) is work:
+            return bell.put(True)
 
 
 def on_worker() -> bool:
@@ -65,15 +65,15 @@ def _run_after(restore: Callable[[], None], job: Callable[[], object]) -> None:
         job()
 
 
-def _serve(inbox: Inbox[_Job]) -> None:
-    while True:
-        if (work := inbox.get(monotonic() + IDLE_SECONDS)) is None:
-            if _idle.pop(inbox, False):  # otherwise `spawn` has claimed this worker, and a job is on its way
-                return
-            continue
+def _serve(desk: _Desk) -> None:
+    # One `setdefault` decides between a job and leaving, so a `spawn` that is interrupted strands no worker.
+    while work := desk.setdefault("job", None):
         try:
             work[0].run(work[1])
         except BaseException:
             log.exception("A background job failed")
-        del work
-        _idle[inbox] = True
+        desk["job"] = work = None  # the thread's arguments would keep the first job alive
+        bell: Inbox[bool] = Inbox()
+        _idle[bell] = desk = {}
+        bell.get(monotonic() + IDLE_SECONDS)
+        _idle.pop(bell, None)

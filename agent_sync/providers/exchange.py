@@ -21,7 +21,7 @@ from agent_sync.providers.model import CallStatus
 from agent_sync.providers.wire import ANSWER_IS_WHOLE, Auth, WireFormat
 from agent_sync.transport.client import NETWORK_ERRORS, Client, drain, read_body
 from agent_sync.transport.line import Line
-from agent_sync.transport.watchdog import Watchdog
+from agent_sync.transport.watchdog import Watchdog, is_empty
 
 _TRAILER_SECONDS = 5  # for the usage that follows a whole answer
 _JSON_OPENINGS = (b"{", b"[")
@@ -81,7 +81,7 @@ class Exchange:
             headers = {**endpoint.base_url.headers, **self._credentials, **endpoint.headers}  # the user's come last
             response = self._response = endpoint.client.post(line, self._url, headers, self._body)
             for chunk in self._decode(response):
-                if chunk.is_output:
+                if chunk.text or (chunk.is_output and not is_empty(chunk)):
                     self._has_output = True
                     watchdog.due = inf  # time spent waiting for a slow consumer is not the model's
                     yield chunk

@@ -8,8 +8,18 @@ from time import monotonic
 
 from agent_sync.cancellation.clock import call_at
 from agent_sync.cancellation.token import CancellationToken
+from agent_sync.chunks import Chunk, ReasoningDelta, TextDelta, ToolCallDelta
 
 STALLED = "stalled"
+
+
+def is_empty(chunk: Chunk) -> bool:
+    """Whether it is a fragment that adds nothing. A server can send those for ever, so they are not output."""
+    if isinstance(chunk, ToolCallDelta):
+        return not (chunk.name or chunk.arguments)
+    if isinstance(chunk, ReasoningDelta):
+        return not chunk.reasoning
+    return isinstance(chunk, TextDelta) and not chunk.text
 
 
 class Watchdog:
@@ -24,9 +34,9 @@ class Watchdog:
         self._look()
 
     def hurry(self, seconds: float) -> None:
-        """Be due sooner than the idle timeout."""
+        """Be due within `seconds`. Asking again does not put it off."""
         self._withdraw()
-        self.due = monotonic() + seconds
+        self.due = min(self.due, monotonic() + seconds)
         self._look()
 
     def stop(self) -> None:
