@@ -26,6 +26,7 @@ _EXPORTS = {
     "stop_flags": ["StopFlags"],
     "agent": ["Agent"],
     "cancellation.token": ["CancellationToken"],
+    "interrupting.patches": ["interruptible"],
     "chunks": ["Chunk", "Finish", "ReasoningDelta", "TextDelta", "ToolCallDelta", "UsageReport"],
     "decisions": ["AskAgain", "Deny", "Pause", "PendingCall"],
     "errors": [

@@ -29,6 +29,7 @@ from agent_sync.events import Event as Event
 from agent_sync.events import Progress as Progress
 from agent_sync.history.stored import dump_messages as dump_messages
 from agent_sync.history.stored import load_messages as load_messages
+from agent_sync.interrupting.patches import interruptible as interruptible
 from agent_sync.loop.config import LoopConfig as LoopConfig
 from agent_sync.loop.entry import RunOptions as RunOptions
 from agent_sync.loop.entry import agent_loop as agent_loop

@@ -41,6 +41,16 @@ class Inbox(Generic[T]):
         except RuntimeError:  # another thread has just rung
             pass
 
+    def has_item_within(self, seconds: float) -> bool:
+        """Wait for an item for at most `seconds`, and leave it there."""
+        try:
+            if not self.items:
+                self._bell.acquire(True, seconds)
+        except BaseException as error:
+            mark_interrupt(error)
+            raise
+        return bool(self.items)
+
     @overload
     def get(self) -> T: ...
 

@@ -295,6 +295,18 @@ def _call_all(functions: list[Callable[[], object]]) -> None:
 ambient_token: ContextVar[CancellationToken | None] = ContextVar("agent_sync_token", default=None)
 after_fork(partial(ambient_token.set, None))  # a pool's process outlives the tool that first used it
 
+# `interruptible` adds the tokens of the blocks that the calling thread is in.
+token_sources: list[Callable[[], list[CancellationToken]]] = []
+
+
+def inherited_token() -> CancellationToken | None:
+    """The parent of a run or a model call that begins here."""
+    token = ambient_token.get()
+    for source in token_sources:
+        if others := source():
+            token = CancellationToken(token, *others)
+    return token
+
 
 def call_on_worker(function: Callable[[], T], token: CancellationToken) -> T:
     """Call what cannot be interrupted, but leave with `AbortError` as soon as `token` is cancelled."""

@@ -9,6 +9,7 @@ from typing import Any
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.chunks import Chunk, Finish, ReasoningDelta, TextDelta, ToolCallDelta
 from agent_sync.errors import missing_extra
+from agent_sync.interrupting.patches import interruptible
 from agent_sync.jsontext import encode_json
 from agent_sync.messages import EMPTY_USAGE, Media, Message, StopReason, split_parts
 from agent_sync.providers.faults import http_error, redact
@@ -27,7 +28,7 @@ _STOP_REASONS: dict[str, StopReason] = {
 def from_langchain_model(chat_model: Any) -> Model:
     """Use a LangChain chat model, with tools, usage and streaming.
 
-    A cancel returns at once, but the model's own connection can be closed only when its next chunk comes.
+    The model runs inside `interruptible`, so a cancel hangs up its connection even while it is silent.
     """
     try:
         from langchain_core.runnables import Runnable
@@ -55,7 +56,7 @@ class _LangChainModel:
                 real_models.check(self, *(value for value in vars(model).values() if isinstance(value, str)))
         answer = _Answer()
         try:
-            with closing(self._with_tools(request).stream(_encode_messages(request))) as messages:
+            with interruptible(token), closing(self._with_tools(request).stream(_encode_messages(request))) as messages:
                 for message in messages:
                     token.raise_if_cancelled()  # a chunk with no output in it is a chance to hang up too
                     yield from answer.read(message)

@@ -60,7 +60,13 @@ class Line:
     def _hang_up(self) -> None:
         if os.getpid() != self._pid:  # a forked child shares the socket, and would cut its parent's stream
             return
-        with suppress(IndexError, OSError), socket.socket(fileno=self._duplicates.pop()) as duplicate:
-            # Without a reset, a blocked upload stays queued and the server sees no end.
-            duplicate.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-            duplicate.shutdown(socket.SHUT_RDWR)
+        with suppress(IndexError):
+            hang_up(self._duplicates.pop())
+
+
+def hang_up(duplicate: int) -> None:
+    """Shut a connection under whoever is blocked on it, and close this duplicate of its descriptor."""
+    with suppress(OSError), socket.socket(fileno=duplicate) as sock:
+        # Without a reset, a blocked upload stays queued and the server sees no end.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        sock.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,350 @@
+"""Which `interruptible` blocks a thread is in, and when one of its waits must end.
+
+Theory of operation. Nothing here patches anything: `waits.py` wraps the blocking calls, and each wrapper asks
+`current_wait()`. That is None outside a block, and the call then goes through untouched. Inside one, the `Wait` raises
+`Interrupted` when it is due:
+
+- Ordinary code is due as soon as a block's token is cancelled, and again at each later wait.
+- Clean-up code has `CLEAN_UP_SECONDS`. It is code that is handling a stop, or that runs in an `__exit__`.
+- Code under a shielded function is never due. A run is shielded, since it has its own way to stop and must save its
+  transcript; so is a log handler. A block that is opened under a shield works as usual.
+"""
+
+from __future__ import annotations
+
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from math import inf
+from time import monotonic
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from agent_sync.cancellation.clock import call_at
+from agent_sync.cancellation.token import CancellationToken, ScopedToken, TokenLike, ambient_token, token_sources
+from agent_sync.cancellation.workers import after_fork
+from agent_sync.errors import AbortError, is_interrupt
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+CLEAN_UP_SECONDS = 2.0
+_SLICE_SECONDS = 0.01
+_REPEAT_SECONDS = 0.02
+_ENTERING = ("__enter__", "__aenter__", "enter_context")
+
+entries_by_thread: dict[int, tuple[_Entry, ...]] = {}  # outermost first
+after_fork(entries_by_thread.clear)
+
+_shields: dict[int, CodeType] = {}  # by id, because hashing a code object is slow
+
+
+class Interrupted(BaseException):
+    """Raised by a wait inside a stopped block. `except Exception` does not catch it."""
+
+
+def shield(function: F) -> F:
+    """Mark a function whose waits, at any depth, the blocks round it never interrupt."""
+    if code := getattr(function, "__code__", None):
+        _shields[id(code)] = code
+    return function
+
+
+shield(CancellationToken._notify)  # listeners belong to others, though they run on the cancelling thread
+shield(ScopedToken.close)
+
+
+class Bell:
+    """A wait that any thread can end, and that no patch sees. `Condition.notify` can ring it too."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lock.acquire()
+
+    def wait(self, timeout: float | None) -> None:
+        """Block until it has been released, or for `timeout` seconds."""
+        self._lock.acquire(True, -1 if timeout is None else timeout)
+
+    def release(self) -> None:
+        """End the wait. It never blocks."""
+        with suppress(RuntimeError):  # already released
+            self._lock.release()
+
+
+class Block:
+    """What the threads inside one `with interruptible(...)` share."""
+
+    def __init__(self, token: TokenLike | None, timeout: float | None) -> None:
+        self.token = ScopedToken(token, timeout=timeout)
+        self.is_binding = True
+        self.has_cut = False  # some work was cut short, so the block must not seem to have finished
+        self.written_to: WeakSet[socket.socket] = WeakSet()
+        self.kills: dict[Any, Callable[[], bool]] = {}  # for each child process; True means that it was alive
+        self.token.on_cancellation_requested(self.kill_children)
+
+    @property
+    def is_stopped(self) -> bool:
+        # The cause is known before the listeners have run, and a request must not slip out in between.
+        return self.is_binding and self.token._known_cause() is not None
+
+    def kill_children(self) -> None:
+        """Kill the processes that were started in the block."""
+        for child in list(self.kills):
+            if (kill := self.kills.pop(child, None)) and kill():
+                self.has_cut = True
+
+    def close(self) -> None:
+        """Release the tasks that are still in pools. Those of a stopped block stay stopped."""
+        self.is_binding = self.is_stopped
+        if self.is_binding:
+            self.kill_children()
+        self.token.close()
+
+
+class _Entry:
+    """One thread's presence in a block, and where on its stack that began."""
+
+    def __init__(self, block: Block, frame: FrameType) -> None:
+        self.block = block
+        self.shield, self.exit = _innermost_shield_and_exit(frame)
+        self.generator = _generator_that_enters(frame)
+        self.handling = sys.exc_info()[1]
+        self.clean_up_ends = inf
+        self.has_raised = False
+
+
+class Wait:
+    """One blocking call inside one or more blocks."""
+
+    def __init__(self, entries: list[_Entry], exit: FrameType | None) -> None:
+        self._entries = entries
+        self._cleaning = [entry for entry in entries if exit is not entry.exit or _is_handling_a_stop(entry.handling)]
+        self.blocks = [entry.block for entry in entries if entry not in self._cleaning]
+        """The blocks that own what this call starts. What clean-up code starts belongs to none."""
+
+    @property
+    def innermost(self) -> Block:
+        """The block that was entered last."""
+        return self._entries[-1].block
+
+    def has_written_to(self, sock: socket.socket) -> bool:
+        """Whether one of the blocks has begun an exchange on this socket."""
+        return any(sock in entry.block.written_to for entry in self._entries)
+
+    def due_at(self) -> float:
+        """The monotonic time at which to interrupt, which is infinity while no block is stopped."""
+        due = inf
+        for entry in self._entries:
+            if entry.block.is_stopped:
+                if entry not in self._cleaning:
+                    return 0
+                entry.clean_up_ends = min(entry.clean_up_ends, monotonic() + CLEAN_UP_SECONDS)
+                due = min(due, entry.clean_up_ends)
+        return due
+
+    def check(self) -> None:
+        """Raise `Interrupted` if it is due."""
+        if self.due_at() > monotonic():
+            return
+        stopped = [entry for entry in self._entries if entry.block.is_stopped]
+        if all(entry.has_raised for entry in stopped):
+            Bell().wait(0.001)  # a bare `except:` in an endless loop must not spin
+        for entry in stopped:
+            entry.block.has_cut = entry.has_raised = True
+            if entry.clean_up_ends <= monotonic():
+                entry.clean_up_ends = inf  # the clean-up further out gets its own time
+        raise Interrupted from None
+
+    def during(self, call: Callable[[], T], stop: Callable[[], object], *, stop_is_slow: bool = False) -> T:
+        """Make the call, and use `stop` from another thread to end it when due. A failure then is `Interrupted`."""
+        alarm = _Alarm(self, stop, stop_is_slow)
+        try:
+            for entry in self._entries:
+                alarm.links.append(entry.block.token._subscribe(alarm.set))
+            return call()
+        except Exception as error:
+            if alarm.has_rung and not is_interrupt(error):
+                self.check()
+            raise
+        finally:
+            alarm.end()
+
+    def in_slices(self, attempt: Callable[[float], T], timeout: float | None) -> T:
+        """For a wait that can only time out: repeat short attempts until one gives a true value."""
+        until = inf if timeout is None else monotonic() + timeout
+        while True:
+            self.check()
+            left = max(0, until - monotonic())
+            if (outcome := attempt(min(left, _SLICE_SECONDS))) or left <= _SLICE_SECONDS:
+                return outcome
+
+
+class _Alarm:
+    """Calls `stop` from when a wait is due until it ends. It repeats, as a stop just before a system call is lost."""
+
+    def __init__(self, wait: Wait, stop: Callable[[], object], stop_is_slow: bool) -> None:
+        self._wait, self._stop, self._stop_is_slow = wait, stop, stop_is_slow
+        self._stopping = threading.Lock()
+        self._has_ended = False
+        self.has_rung = False
+        self.links: list[Callable[[], object]] = []
+
+    def set(self) -> None:
+        due = self._wait.due_at()
+        if due <= monotonic() and not self._stop_is_slow:
+            self._ring()
+        elif due < inf:
+            self.links.append(call_at(due, self._ring))
+
+    def end(self) -> None:
+        """Return only when no `stop` is in flight, since a late one would hit the connection's next user."""
+        self._has_ended = True
+        for unlink in self.links:
+            unlink()
+        with self._stopping:
+            pass
+
+    def _ring(self) -> None:
+        if not self._stopping.acquire(False):  # never blocks, as this may be a signal handler
+            return
+        try:
+            if not self._has_ended:
+                self.has_rung = True
+                self._stop()
+                self.links.append(call_at(monotonic() + _REPEAT_SECONDS, self._ring))
+        finally:
+            self._stopping.release()
+
+
+def current_wait() -> Wait | None:
+    """The wait that the caller is about to make, or None if no block applies to it."""
+    if not (entries := entries_by_thread.get(threading.get_ident())):
+        return None
+    frame = sys._getframe(1)
+    shield, exit = _innermost_shield_and_exit(frame)
+    applying = [
+        entry
+        for entry in entries
+        if entry.shield is shield
+        and entry.block.is_binding
+        and (entry.generator is None or entry.generator in _stack(frame))  # not while it has yielded
+    ]
+    return Wait(applying, exit) if applying else None
+
+
+def _tokens_to_inherit() -> list[CancellationToken]:
+    if not (wait := current_wait()):
+        return []
+    wait.check()  # beginning a run counts as a wait
+    return [entry.block.token for entry in wait._entries]
+
+
+token_sources.append(_tokens_to_inherit)
+
+
+@contextmanager
+def new_block(token: TokenLike | None, timeout: float | None) -> Iterator[None]:
+    """Put this thread inside a new block. With no token it takes the running tool's, except in clean-up code."""
+    block = Block(ambient_token.get() if token is None and not _is_handling_a_stop() else token, timeout)
+    outer = current_wait()
+    try:
+        try:
+            block.token.poll()
+            with inside([block]):
+                yield
+        except BaseException as error:
+            if _is_from_outside(error):
+                block.token.cancel("interrupted")
+            raise
+        finally:
+            block.close()
+    except BaseException as error:
+        is_ours = block.is_stopped if isinstance(error, Interrupted) else block.has_cut and not is_interrupt(error)
+        if not is_ours:
+            raise
+        cause: BaseException | None = error
+    else:
+        if not block.has_cut:
+            return
+        cause = None
+    try:
+        if outer:
+            outer.check()  # only the outermost stopped block converts
+        raise AbortError(block.token.reason or "cancelled") from cause
+    finally:
+        del cause
+
+
+@contextmanager
+def inside(blocks: list[Block]) -> Iterator[None]:
+    """Put this thread inside existing blocks."""
+    thread, frame = threading.get_ident(), sys._getframe(1)
+    entries = tuple(_Entry(block, frame) for block in blocks)
+    del frame
+    try:
+        entries_by_thread[thread] = entries_by_thread.get(thread, ()) + entries
+        yield
+    finally:  # generators may leave their blocks in any order
+        if others := tuple(entry for entry in entries_by_thread.get(thread, ()) if entry not in entries):
+            entries_by_thread[thread] = others
+        else:
+            entries_by_thread.pop(thread, None)
+
+
+@contextmanager
+def on_stop(token: CancellationToken, function: Callable[[], object]) -> Iterator[None]:
+    """Call `function` once if `token` is cancelled inside the block, or as an interrupt leaves it."""
+    token.raise_if_cancelled()
+    scope = ScopedToken(token)
+    try:
+        scope.on_cancellation_requested(function)
+        yield
+    except BaseException as error:
+        if _is_from_outside(error) or scope._known_cause():
+            scope.cancel()  # this thread may have got here before the listener's turn came
+        if scope.reason and not is_interrupt(error) and not isinstance(error, AbortError):
+            raise AbortError(scope.reason) from error
+        raise
+    finally:
+        scope.close()
+
+
+def _is_from_outside(error: BaseException) -> bool:
+    return is_interrupt(error) and not isinstance(error, (Interrupted, GeneratorExit))
+
+
+def _is_handling_a_stop(since: BaseException | None = None) -> bool:
+    error = sys.exc_info()[1]
+    while error is not None and error is not since:
+        if isinstance(error, AbortError) or not isinstance(error, Exception):
+            return True
+        error = error.__context__
+    return False
+
+
+def _stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _innermost_shield_and_exit(top: FrameType) -> tuple[FrameType | None, FrameType | None]:
+    exit = None
+    for frame in _stack(top):
+        code = frame.f_code
+        if id(code) in _shields or code.co_name == "__del__":  # what a finalizer raises is lost
+            return frame, exit
+        if exit is None and code.co_name == "__exit__":
+            exit = frame
+    return None, exit
+
+
+def _generator_that_enters(frame: FrameType) -> FrameType | None:
+    """The generator or coroutine that holds the `with` statement. Context managers only pass the block on."""
+    while frame.f_back and (frame.f_code.co_name in _ENTERING or frame.f_back.f_code.co_name in _ENTERING):
+        frame = frame.f_back
+    return frame if frame.f_code.co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR) else None

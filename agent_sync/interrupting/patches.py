@@ -1,0 +1,202 @@
+"""`interruptible`, and the table of everything that it patches."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import update_wrapper, wraps
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
+
+from agent_sync.cancellation.token import TokenLike
+from agent_sync.cancellation.workers import after_fork
+from agent_sync.interrupting import waits
+from agent_sync.interrupting.blocks import current_wait, entries_by_thread, new_block, shield
+
+SHIELD = None  # not patched, but never interrupted
+
+_FETCHES = "fetchone fetchmany fetchall"
+
+# For each module, the names in it (an owner, then its attributes) and how each is called inside a block.
+PATCHES: dict[str, dict[str, Callable[..., Any] | None]] = {
+    "time": {": sleep": waits.sleep},
+    "threading": {
+        "Condition: wait": waits.wait_on_condition,
+        "Thread: join": waits.join_thread,
+        "Thread: start": SHIELD,
+    },
+    "concurrent.futures": {
+        "ThreadPoolExecutor: submit": waits.submit,
+        "ThreadPoolExecutor: __exit__": waits.leave_pool,
+        "Future: result": waits.result_of_future,
+    },
+    "socket": {
+        ": getaddrinfo": waits.look_up,
+        "socket: connect connect_ex send sendall": waits.write,
+        "socket: recv recv_into recvfrom recvfrom_into accept": waits.read,
+    },
+    "ssl": {"SSLSocket: do_handshake send write": waits.write, "SSLSocket: read": waits.read},
+    "select": {": select": waits.select_files},
+    "selectors": {
+        "DefaultSelector: select": waits.select,
+        "PollSelector: select": waits.select,
+        "SelectSelector: select": waits.select,
+    },
+    "subprocess": {"Popen: __init__": waits.start_process, "Popen: wait communicate": waits.wait_for_process},
+    "os": {": system": waits.system},
+    "multiprocessing.process": {"BaseProcess: join": waits.join_process},
+    "logging": {"Handler: handle": SHIELD},
+    "psycopg": {
+        "Connection: wait": waits.query(lambda connection, *_: connection),
+        "Connection: commit rollback _set_autocommit set_autocommit": SHIELD,
+    },
+    "psycopg_pool": {"pool.WaitingClient: wait": waits.wait_for_pooled_connection},
+    "django.db.backends.utils": {
+        "CursorWrapper: execute executemany": waits.query(lambda cursor, *_: cursor.db.connection)
+    },
+    "django.db.backends.sqlite3.base": {
+        f"SQLiteCursorWrapper: {_FETCHES}": waits.query(lambda cursor, *_: cursor.connection)
+    },
+    "sqlalchemy": {
+        "engine.default.DefaultDialect: do_execute do_executemany do_execute_no_params": waits.sqlalchemy_query(
+            lambda dialect, cursor, *_: cursor
+        ),
+        f"engine.cursor.CursorFetchStrategy: {_FETCHES}": waits.sqlalchemy_query(
+            lambda strategy, result, cursor, *_: cursor
+        ),
+    },
+    "agent_sync.cancellation.inbox": {"Inbox: get": waits.get_from_inbox},
+    "agent_sync.loop.driver": {": drive finish": SHIELD},
+}
+
+
+@contextmanager
+def interruptible(token: TokenLike | None = None, *, timeout: float | None = None) -> Iterator[None]:
+    """Ctrl-C for one thread: stop code that knows nothing of tokens, at its next wait.
+
+    ```python
+    try:
+        with interruptible(token, timeout=30):
+            legacy_report(openai_client, session, connection)
+    except AbortError as stop:
+        print("Stopped:", stop.reason)
+    ```
+
+    Args:
+        token: Stops the block. Inside a tool it defaults to the tool's token.
+        timeout: Stops the block after this many seconds, with the reason `"timeout"`.
+
+    A wait is a socket call, a sleep, a wait for an event, queue, future, thread or process, or a database query. It
+    raises an exception that `except Exception` does not catch, and that becomes `AbortError` at the block's edge.
+    Clean-up code can still do I/O. Computation is never interrupted, and a block that meets no wait after the
+    cancel ends normally. An interrupted write may have taken effect.
+
+    The first use patches the standard library. Other threads, and this one outside the block, behave as before.
+    """
+    install()
+    with new_block(token, timeout):
+        yield
+
+
+def install() -> None:
+    """Patch what is loaded, and the rest as it is imported. Each block repeats this, since gevent may come later."""
+    with _importer.lock:
+        if _importer not in sys.meta_path:
+            sys.meta_path.insert(0, _importer)
+    for name in PATCHES:
+        if name in sys.modules:
+            _patch(import_module(name))  # which waits, if another thread is still importing it
+
+
+def _patch(module: ModuleType) -> None:
+    for names, handler in PATCHES[module.__name__].items():
+        path, _, attributes = names.partition(": ")
+        owner: Any = module
+        for step in filter(None, path.split(".")):
+            owner = getattr(owner, step, None)
+        for name in attributes.split() if owner else ():
+            if not (original := getattr(owner, name, None)):  # platforms and versions differ
+                continue
+            if handler is SHIELD:
+                shield(original)
+            elif not hasattr(original, "_agent_sync_patch"):  # a wrapper round ours shows this too, and so does a mock
+                _replace(owner, name, original, _wrap(original, handler))
+
+
+def _wrap(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        if entries_by_thread and threading.get_ident() in entries_by_thread and (wait := current_wait()):
+            return handler(wait, original, *args, **options)
+        return original(*args, **options)
+
+    vars(wrapper)["_agent_sync_patch"] = True
+    return wrapper
+
+
+def _replace(owner: Any, name: str, original: Any, wrapper: Callable[..., Any]) -> None:
+    with _importer.lock:
+        if getattr(owner, name) != original:  # another thread was first
+            return
+        if not isinstance(original, BuiltinFunctionType):
+            return setattr(owner, name, wrapper)
+        replacement = _Builtin(wrapper, owner.__name__)
+        for module in list(sys.modules.values()):  # also those that ran `from time import sleep`
+            if type(module) is ModuleType and vars(module).get(name) is original:
+                setattr(module, name, replacement)
+
+
+class _Builtin:
+    """Stands for a built-in function: it does not become a method in a class, and it pickles by name."""
+
+    def __init__(self, function: Callable[..., Any], module: str) -> None:
+        update_wrapper(self, function)
+        self.__module__, self._function = module, function
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        return self._function(*args, **options)
+
+    def __reduce__(self) -> str:
+        return self._function.__name__
+
+
+class _Importer:
+    """Patches a library that is imported after the first block began, perhaps inside it."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock = threading.RLock()
+
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in PATCHES:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(
+            filter(None, (each.find_spec(name, path, target) for each in later if hasattr(each, "find_spec"))), None
+        )
+        if spec and spec.loader:
+            spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _PatchingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _patch(module)
+
+
+_importer = _Importer()
+after_fork(_importer.reset)

@@ -1,0 +1,72 @@
+"""Killing a child process with all its descendants.
+
+A new process group would be simpler, but it takes the terminal from the child, and `setsid` escapes it. So descendants
+are found in /proc: by parentage, and by a mark in their environment, which orphans keep.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+MARK_VARIABLE = "AGENT_SYNC_ORIGIN"
+
+
+def marked(environment: Mapping[Any, Any] | None) -> tuple[dict[Any, Any], str]:
+    """The environment with a new mark, and that mark. This process's own marks are passed on too."""
+    mark = os.urandom(8).hex()
+    marks = f"{os.environ.get(MARK_VARIABLE, '')} {mark}".strip()
+    return {**(os.environ if environment is None else environment), MARK_VARIABLE: marks}, mark
+
+
+def kill_tree(pid: int | None, mark: str | None = None) -> bool:
+    """Kill `pid`, the bearers of `mark`, and their descendants. Returns whether there were any."""
+    seen: set[int] = set()
+    if pid is not None:
+        _kill([pid], seen)
+    # One that is killed as it forks leaves an orphan, so look until there is nobody new.
+    while mark and (bearers := [each for each in _bearers(mark.encode()) if each not in seen]):
+        _kill(bearers, seen)
+    return bool(seen)
+
+
+def _kill(pids: list[int], seen: set[int]) -> None:
+    if os.name == "posix":
+        for pid in pids:  # the list grows; all are frozen first, so that none is orphaned before it is found
+            _send(pid, signal.SIGSTOP)
+            pids += _children(pid)
+    for pid in reversed(pids):
+        _send(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+    seen.update(pids)
+
+
+def _send(pid: int, number: int) -> None:
+    with suppress(OSError):  # it has gone, or it belongs to another user
+        os.kill(pid, number)
+
+
+def _children(pid: int) -> list[int]:
+    folder = f"/proc/{pid}/task"
+    return [int(child) for task in _numbers_in(folder) for child in _read(f"{folder}/{task}/children").split()]
+
+
+def _bearers(mark: bytes) -> Iterator[int]:
+    return (pid for pid in _numbers_in("/proc") if mark in _read(f"/proc/{pid}/environ"))
+
+
+def _numbers_in(folder: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(folder) if name.isdigit()]
+    except OSError:
+        return []
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
