@@ -11,6 +11,7 @@ from pathlib import Path
 
 from agent_sync.errors import ToolError, missing_extra
 from agent_sync.log import log
+from agent_sync.media_types import kind_of, real_type, type_of_name
 from agent_sync.messages import Media
 from agent_sync.tools.tool import FunctionTool
 
@@ -20,14 +21,7 @@ _LONGEST_DESCRIPTION = 4096  # the format allows 1,024, which published skills e
 _DEEPEST_SKILL = 4
 _LARGEST_FILE = 5_000_000
 _MOST_LISTED = 200
-_MEDIA = {  # each suffix's type, and how such a file begins
-    ".gif": ("image/gif", b"GIF8"),
-    ".jpeg": ("image/jpeg", b"\xff\xd8"),
-    ".jpg": ("image/jpeg", b"\xff\xd8"),
-    ".pdf": ("application/pdf", b"%PDF"),
-    ".png": ("image/png", b"\x89PNG"),
-    ".webp": ("image/webp", b"RIFF"),
-}
+_ATTACHED_KINDS = ("image", "pdf")
 
 
 @dataclass(frozen=True)
@@ -80,11 +74,11 @@ class Skill:
             raise ToolError(f"The skill {self.name} has no file {path!r}; load it with no file to list them.")
         if file.stat().st_size > _LARGEST_FILE:
             raise ToolError(f"{path} is larger than {_LARGEST_FILE} bytes, so it cannot be loaded.")
-        if file.suffix.lower() in _MEDIA:
-            (media_type, opening), content = _MEDIA[file.suffix.lower()], file.read_bytes()
-            if not content.startswith(opening):  # such as a Git LFS pointer, which would spoil every later request
-                raise ToolError(f"{path} is not really {media_type}, so it cannot be loaded.")
-            return Media.from_bytes(content, media_type, file.name)
+        content, named = file.read_bytes(), type_of_name(file.name) or ""
+        if kind_of(real_type(content, None) or "") in _ATTACHED_KINDS:
+            return Media.from_bytes(content, name=file.name)
+        if kind_of(named) in _ATTACHED_KINDS:  # such as a Git LFS pointer
+            raise ToolError(f"{path} is not really {named}, so it cannot be loaded.")
         try:
             return file.read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:

@@ -44,6 +44,12 @@ def reader_for(kind: type) -> Reader | None:
     return _listed if hasattr(kind, "tolist") else _as_numpy if hasattr(kind, "__array__") else None
 
 
+def _file_or_bytes(content: bytes) -> Media | bytes:
+    from agent_sync.media_types import kind_of, real_type
+
+    return Media.from_bytes(content) if kind_of(real_type(content, None) or "") in ("image", "pdf") else bytes(content)
+
+
 def _listed(value: Any) -> Any:
     return value.tolist()
 
@@ -157,6 +163,9 @@ def _notebook_image(value: Any) -> Any:
 
 
 _READERS: dict[tuple[str, str], Reader] = {
+    ("builtins", "bytes"): _file_or_bytes,
+    ("builtins", "memoryview"): lambda view: _file_or_bytes(bytes(view)),
+    ("_io", "BytesIO"): lambda file: _file_or_bytes(file.getvalue()),
     ("numpy", "generic"): _numpy_scalar,
     ("numpy", "ndarray"): _numpy_array,
     ("scipy", "_spbase"): _sparse_matrix,

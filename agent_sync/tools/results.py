@@ -64,13 +64,14 @@ class _Writer:
     def _read(self, value: Any) -> Any:
         """A data library's value as plain data, a `Table` or `Media`. Any other value is left as it is."""
         kind: type = type(value)
-        if kind.__module__ == "builtins":
-            return bytes(value) if kind is memoryview else value
+        if kind.__module__ == "builtins" and kind not in (bytes, memoryview):
+            return value
         if id(value) in self._drawn:
             return self._drawn[id(value)][1]
         if (reader := reader_for(kind)) is None:
             return value
-        read = self._read(reader(value))
+        read = reader(value)
+        read = read if type(read) is bytes else self._read(read)
         if type(read) is Media:
             self._drawn[id(value)] = value, read
         return read

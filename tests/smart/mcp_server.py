@@ -7,13 +7,15 @@ import sys
 import threading
 import time
 from pathlib import Path
+from typing import Annotated
 
 import anyio
 import uvicorn
-from mcp.server.mcpserver import Context, Image, MCPServer
+from mcp.server.mcpserver import Context, Elicit, Image, MCPServer, Resolve
 from mcp.server.mcpserver.exceptions import ToolError
+from pydantic import BaseModel
 
-server = MCPServer("test", log_level="CRITICAL")
+server = MCPServer("test", instructions="Count carefully.", log_level="CRITICAL")
 
 
 @server.tool()
@@ -65,6 +67,31 @@ async def freeze(ctx: Context) -> str:
     await ctx.report_progress(1, 2, str(os.getpid()))
     await anyio.sleep(0.05)
     time.sleep(60)
+
+
+class Table(BaseModel):
+    seats: int
+
+
+def ask_for_table(day: str):
+    return Elicit(f"How many seats on {day}?", Table)
+
+
+@server.tool()
+def book(day: str, table: Annotated[Table, Resolve(ask_for_table)]) -> str:
+    return f"Booked {table.seats} on {day}."
+
+
+@server.tool()
+async def learn(ctx: Context, name: str) -> str:
+    server.add_tool(lambda: "Learnt.", name=name)
+    await ctx.notify_tools_changed()
+    return "Done."
+
+
+@server.tool()
+def screenshot() -> Image:
+    return Image(data=b"\x89PNG\r\n\x1a\n" + bytes(2_000_000), format="png")
 
 
 def serve_http(port):

@@ -135,6 +135,37 @@ def test_a_child_that_dies_gives_an_error_result_and_is_started_again(stdio):
     assert int(use(stdio, "process_id").text) != int(before)
 
 
+def test_a_child_that_died_while_idle_fails_no_call(stdio):
+    before = int(use(stdio, "process_id").text)
+    connection = stdio._session._connection()
+    psutil.Process(before).kill()
+    assert eventually(lambda: not connection.is_usable)
+    assert int(use(stdio, "process_id").text) != before
+
+
+def test_a_servers_question_pauses_the_run_until_an_answer_fits(mcp):
+    agent = Agent(ScriptedModel(call("book", day="Friday"), "Done."), tools=mcp.tools("book"))
+    result, asked = agent.invoke("Go"), []
+    for answer in ("a few", "4"):
+        (pending,) = result.pending
+        asked.append(pending.question)
+        result = agent.resume(result.checkpoint, {pending.id: answer})
+    assert asked[0] == "How many seats on Friday? (a whole number)"
+    assert asked[1].startswith("That is not valid for seats.") and asked[1].endswith(asked[0])
+    assert results(result)[0].text == "Booked 4 on Friday."
+
+
+def test_a_changed_list_of_tools_is_noticed(mcp):
+    assert mcp.instructions == "Count carefully." and "whistle" not in [each.name for each in mcp.tools()]
+    use(mcp, "learn", name="whistle")
+    assert eventually(lambda: "whistle" in [each.name for each in mcp.tools()])
+    assert use(mcp, "whistle").text == "Learnt."
+
+
+def test_an_image_of_megabytes_arrives(mcp):
+    assert len(use(mcp, "screenshot").media[0].as_bytes()) == 2_000_008
+
+
 def test_an_http_server_that_dies_gives_an_error_result_and_is_reached_again():
     with http_server() as port:
         server = connect(port)
@@ -245,15 +276,3 @@ with McpServer.stdio(sys.executable, sys.argv[1]) as first, McpServer.stdio(sys.
         print(agent.invoke("Go").messages[2].text, asyncio._get_running_loop())
 """
     assert python(source, str(SCRIPT)).split() == ["5", "None"] * 2
-
-
-def test_data_that_the_text_only_remarks_on_is_kept():
-    from mcp import types
-
-    from agent_sync.integrations.mcp.results import value_of
-
-    def shown(text, data):
-        return value_of(types.CallToolResult(content=[types.TextContent(text=text)], structured_content=data))
-
-    assert shown("Found", {"rows": ["first row", "second row"]}) == 'Found\n{"rows":["first row","second row"]}'
-    assert shown("5", {"result": 5}) == "5"

@@ -26,7 +26,7 @@ def test_a_skill_is_listed_by_description_and_loaded_on_demand(tmp_path):
     folder = write(tmp_path)
     (folder / "references").mkdir()
     (folder / "references/limits.md").write_text("At most 50.")
-    (folder / "form.png").write_bytes(b"\x89PNG")
+    (folder / "form.png").write_bytes(b"\x89PNG\r\n\x1a\n")
     (tmp_path / "README.md").write_text("Not a skill.")
     description = Skills(tmp_path).description
     assert description.endswith("\n- refunds: How to pay back. Café rules.") and "Ask first" not in description

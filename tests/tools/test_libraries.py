@@ -1,6 +1,5 @@
 """What tools return when they are written with data libraries."""
 
-import base64
 import dataclasses
 import io
 import json
@@ -27,7 +26,7 @@ def data(value, **options):
 
 
 def opened(media):
-    return pytest.importorskip("PIL.Image").open(io.BytesIO(base64.b64decode(media.data)))
+    return pytest.importorskip("PIL.Image").open(io.BytesIO(media.as_bytes()))
 
 
 def test_numpy_values_keep_their_kind():
@@ -129,6 +128,13 @@ def test_a_photo_is_sent_upright_and_a_deep_image_keeps_its_shades():
     assert (photo.media_type, opened(photo).size) == ("image/jpeg", (20, 40))
     scan = opened(message(pillow.fromarray(numpy.array([[1000, 2020, 6100]], "uint16"))).media[0])
     assert [scan.getpixel((x, 0))[0] for x in range(3)] == pytest.approx([0, 51, 255], abs=1)
+
+
+def test_the_bytes_of_an_image_are_an_image():
+    png = b"\x89PNG\r\n\x1a\n"
+    for value in (png, memoryview(png), io.BytesIO(png)):
+        assert [media.as_bytes() for media in message(value).media] == [png]
+    assert data({"id": memoryview(b"abc")}) == {"id": "abc"}
 
 
 def test_other_libraries_are_read_by_their_protocols():

@@ -8,28 +8,46 @@ import threading
 from collections.abc import Callable, Coroutine, Generator
 from concurrent.futures import Future
 from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
 from typing import Any, TypeVar
 
 import anyio
-from mcp import Client, MCPError, types
+from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
+from mcp.client import ClientSession, MCPMessage, NotificationFilter
+from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
 from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.errors import AgentSyncError
 from agent_sync.integrations.mcp.greenlets import hide_loop_from_other_greenlets
+from agent_sync.integrations.mcp.lenience import read_leniently
 from agent_sync.integrations.mcp.transports import Link
 from agent_sync.providers.call import Alarm
 
 T = TypeVar("T")
+Send = Callable[[Client], Coroutine[Any, Any, T]]
+Ask = Callable[[types.ElicitRequestFormParams], types.ElicitResult]
+_Reply = types.ElicitResult | types.ErrorData
 
+UNSURE = "the call may or may not have taken effect"
 _GRACE_SECONDS = 1.0
 _REAPING_SECONDS = 5.0
+_LISTEN_AGAIN_SECONDS = 5.0
+_NOBODY = types.ErrorData(code=types.INVALID_REQUEST, message="Nobody can answer this question now.")
+_WHOSE = types.ErrorData(
+    code=types.INVALID_REQUEST, message="The user cannot be asked while other calls are running. Call this tool alone."
+)
 
 
 class McpError(AgentSyncError):
     """An MCP server could not be started or reached, or has gone."""
+
+
+class CutOffError(McpError):
+    """A request was sent, and no answer came."""
 
 
 def too_slow(link: Link) -> McpError:
@@ -42,11 +60,15 @@ class Waiter:
 
     def __init__(self, token: CancellationToken, alarm: Alarm | None = None) -> None:
         self.token, self._alarm = token, alarm
-        self._inbox: Inbox[None] = Inbox()
+        self._inbox: Inbox[Callable[[], object] | None] = Inbox()
 
     def wake(self, *_: object) -> None:
         """Safe from any thread."""
         self._inbox.put(None)
+
+    def run_there(self, job: Callable[[], object]) -> None:
+        """Have the waiting thread call `job`. What that raises ends the wait."""
+        self._inbox.put(job)
 
     def wait(self, future: Future[Any], unless: CancellationToken) -> Generator[None, None, bool]:
         """Whether `future` has an outcome. Raises `AbortError` on the caller's cancel."""
@@ -55,7 +77,8 @@ class Waiter:
         unsubscribe = either.on_cancellation_requested(self.wake)
         try:
             while not future.done() and not either.is_cancellation_requested:
-                self._inbox.get(self._alarm.wake_at if self._alarm else inf)
+                if job := self._inbox.get(self._alarm.wake_at if self._alarm else inf):
+                    job()
                 yield
         finally:
             unsubscribe()
@@ -65,14 +88,28 @@ class Waiter:
         return False
 
 
+@dataclass(eq=False)
+class _Request:
+    waiter: Waiter
+    ask: Ask | None
+    replies: list[asyncio.Future[_Reply]] = field(default_factory=list)
+
+
+_sender: ContextVar[_Request | None] = ContextVar("agent_sync_mcp_sender", default=None)
+
+
 class Connection:
     """Begins to connect when made. Once `_ended` is cancelled, no answer will come and it is not used again."""
 
-    def __init__(self, link: Link, connect_timeout: float | None) -> None:
-        self._link = link
+    def __init__(self, link: Link, connect_timeout: float | None, *, elicitation: bool) -> None:
+        self.tools_may_differ = True
+        """Whether the server's tools may have changed since they were last listed over this connection."""
+        self._link, self._elicitation = link, elicitation
         self._ended = CancellationToken()
         self._too_late = CancellationToken(self._ended, timeout=connect_timeout)
         self._client: Future[Client] = Future()
+        self._is_expired = False
+        self._requests: set[_Request] = set()  # only the event loop touches it
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="agent_sync mcp", daemon=True)
         self._thread.start()
@@ -80,10 +117,13 @@ class Connection:
     @property
     def is_usable(self) -> bool:
         """A forked child has the object, but not its thread."""
-        return self._pid == os.getpid() and not self._ended.is_cancellation_requested
+        return self._pid == os.getpid() and not self._is_expired and not self._ended.is_cancellation_requested
 
-    def request(self, send: Callable[[Client], Coroutine[Any, Any, T]], waiter: Waiter) -> Generator[None, None, T]:
-        """Leaving early, for whatever cause, sends the protocol's cancellation and does not wait for it."""
+    def request(self, send: Send[T], waiter: Waiter, ask: Ask | None = None) -> Generator[None, None, T]:
+        """Leaving early, for whatever cause, sends the protocol's cancellation and does not wait for it.
+
+        `ask` answers the server's questions, on the caller's thread. `SessionNotFoundError` means that nothing ran.
+        """
         link = self._link
         if not self._client.done() and not (yield from waiter.wait(self._client, self._too_late)):
             self._ended.cancel()
@@ -91,24 +131,25 @@ class Connection:
                 raise too_slow(link)
             raise McpError(f"Cannot connect to the MCP server {link.label}; {link.hint}.")
         waiter.token.raise_if_cancelled()
-        answer = self._submit(send(self._client.result()))
+        answer = self._submit(self._send(send, _Request(waiter, ask)))
         try:
             if (yield from waiter.wait(answer, self._ended)):
                 return answer.result()
         except MCPError as error:
-            if link.is_forgotten:
-                self._ended.cancel()
-                raise McpError(f"The MCP server {link.label} had restarted and refused the call; try again.") from None
             if error.message == "Server returned an error response":  # the package's words for any HTTP error
-                raise McpError(f"The call to the MCP server {link.label} failed; {link.hint}.") from None
+                if link.has_refused:
+                    raise McpError(f"The MCP server {link.label} refused the call; {link.hint}.") from None
+                raise CutOffError(f"The MCP server {link.label} failed, so {UNSURE}; {link.hint}.") from None
             # Servers use this code for errors of their own too, so the package's wording must match as well.
-            if error.code != types.CONNECTION_CLOSED or not error.message.startswith(("Connection closed", "SSE ")):
+            is_cut = error.code == types.CONNECTION_CLOSED and error.message.startswith("SSE ")
+            if not is_cut and not isinstance(error, ConnectionClosedError):
                 raise
-            self._ended.cancel()
+            self._is_expired = True
+            self._soon(self._retire)
         finally:
             with suppress(RuntimeError):  # the loop may have closed
                 answer.cancel()
-        raise McpError(f"The MCP server {link.label} went away, so the call may or may not have taken effect.")
+        raise CutOffError(f"The MCP server {link.label} went away, so {UNSURE}.")
 
     def close(self) -> None:
         """Give the server a moment to leave in good order, and then see to it that it has gone."""
@@ -141,11 +182,77 @@ class Connection:
         self._loop = asyncio.get_running_loop()
         with anyio.CancelScope() as scope:
             self._ended.on_cancellation_requested(partial(self._soon, scope.cancel))
-            # A result that breaks its schema has still taken effect, so the model must see it.
-            async with Client(self._link.open(), validate_tool_results=False) as client:
+            client = Client(
+                self._link.open(on_end=self._retire),
+                validate_tool_results=False,  # a result that breaks its schema has still taken effect
+                middleware=[read_leniently, NotificationFilter(self._notice)],
+                elicitation_callback=self._relay_question if self._elicitation else None,
+                elicitation_capabilities=types.ElicitationCapability(form=types.FormElicitationCapability()),
+            )
+            async with client:
                 self._client.set_result(client)
+                await self._listen(client)
                 await anyio.sleep_forever()
+
+    async def _send(self, send: Send[T], request: _Request) -> T:
+        _sender.set(request)
+        self._requests.add(request)
+        try:
+            return await send(self._client.result())
+        except SessionNotFoundError:
+            self._is_expired = True
+            raise
+        finally:
+            # By now a cancelled call has told the server so, and its tool will not go on without an answer.
+            self._requests.remove(request)
+            for reply in request.replies:
+                _settle(reply, _NOBODY)
+            if self._is_expired:
+                self._retire()
+
+    def _retire(self) -> None:
+        """New requests get a new connection, and this one ends once those in flight have had their own answers."""
+        self._is_expired = True
+        self._loop.call_later(_GRACE_SECONDS, lambda: None if self._requests else self._ended.cancel())
+
+    async def _relay_question(self, context: object, params: types.ElicitRequestParams) -> _Reply:
+        # Over stdio, older servers do not say which call asks. A guess could put the question to the wrong user.
+        sender = _sender.get()
+        candidates = [(each, each.ask) for each in self._requests if each.ask and sender in (None, each)]
+        if len(candidates) != 1 or not isinstance(params, types.ElicitRequestFormParams):
+            return _WHOSE if candidates else _NOBODY
+        request, ask = candidates[0]
+        reply: asyncio.Future[_Reply] = self._loop.create_future()
+        request.replies.append(reply)
+        request.waiter.run_there(lambda: self._soon(partial(_settle, reply, ask(params))))
+        return await reply
+
+    def _notice(self, notification: MCPMessage[ClientSession]) -> MCPMessage[ClientSession]:
+        """A filter runs in order, so a change that a tool made is known by the time that its result is."""
+        if notification.method == "notifications/tools/list_changed":
+            self.tools_may_differ = True
+        return notification
+
+    async def _listen(self, client: Client) -> None:
+        """Newer servers tell of changes only to a client that subscribes."""
+        tools = client.server_capabilities.tools
+        while tools and tools.list_changed:
+            try:
+                async with client.listen(tools_list_changed=True) as changes:
+                    self.tools_may_differ = True  # they may have changed before the subscription began
+                    async for _ in changes:
+                        pass
+            except (SubscriptionLost, ConnectionClosedError):
+                pass
+            except (ListenNotSupportedError, MCPError):
+                return
+            await anyio.sleep(_LISTEN_AGAIN_SECONDS)
 
     def _soon(self, callback: Callable[[], object]) -> None:
         with suppress(RuntimeError):  # the loop may have closed
             self._loop.call_soon_threadsafe(callback)
+
+
+def _settle(reply: asyncio.Future[_Reply], outcome: _Reply) -> None:
+    if not reply.done():
+        reply.set_result(outcome)

@@ -1,0 +1,89 @@
+"""A server's tools, as ours."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterable
+from functools import partial
+from typing import Any
+
+from mcp import Client, MCPError, types
+
+from agent_sync.cancellation.token import CancellationToken
+from agent_sync.errors import ToolError
+from agent_sync.integrations.mcp.connection import McpError, Waiter
+from agent_sync.integrations.mcp.content import as_value, parts_of, value_of
+from agent_sync.integrations.mcp.forms import fill_in
+from agent_sync.integrations.mcp.listings import Resource, list_resources
+from agent_sync.integrations.mcp.session import Session
+from agent_sync.loop.run import current_run
+from agent_sync.messages import Media
+from agent_sync.tools.context import ToolContext
+from agent_sync.tools.names import portable_name
+from agent_sync.tools.tool import Tool, tool
+
+
+class Selection:
+    """Some or all of a server's tools, with the options that they were asked for with."""
+
+    def __init__(self, session: Session, only: Iterable[str] | None, prefix: str, options: dict[str, Any]) -> None:
+        self._session, self._prefix, self._options = session, prefix, options
+        self._only = None if only is None else [only] if isinstance(only, str) else list(only)
+        listed = session.tools()
+        if unknown := [name for name in self._only or () if name not in listed]:
+            raise ValueError(f"The MCP server {session.label} has no tool {unknown[0]!r}; use {', '.join(listed)}.")
+        self._latest = listed, self._make(listed)
+
+    def tools(self, token: CancellationToken | None = None) -> list[Tool]:
+        """As the server has them now. It is the same list for as long as they are the same."""
+        if (listed := self._session.tools(token)) is not self._latest[0]:
+            self._latest = listed, self._make(listed)
+        return self._latest[1]
+
+    def _make(self, listed: dict[str, types.Tool]) -> list[Tool]:
+        names = listed if self._only is None else [name for name in self._only if name in listed]
+        taken = {self._prefix + name for name in listed}
+        return [
+            _McpTool(self._session, listed[name], portable_name(self._prefix + name, taken), **self._options)
+            for name in names
+        ]
+
+
+class _McpTool(Tool):
+    def __init__(self, session: Session, listed: types.Tool, name: str, **options: Any) -> None:
+        super().__init__(name, listed.description or "", listed.input_schema, **options)
+        self._session, self._remote_name = session, listed.name
+
+    def steps(self, arguments: dict[str, Any], ctx: ToolContext) -> Generator[None, None, Any]:
+        waiter = Waiter(ctx.token, None if self.parallel else current_run.get())
+
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            ctx.progress(message or "", progress=progress, total=total)
+            waiter.wake()
+
+        send = partial(Client.call_tool, name=self._remote_name, arguments=arguments, progress_callback=report)
+        try:
+            return value_of((yield from self._session.request(send, waiter, partial(fill_in, ask=ctx.ask))))
+        except (McpError, MCPError) as error:
+            raise ToolError(str(error)) from None
+
+
+def resource_tools(session: Session, prefix: str) -> list[Tool]:
+    """Tools with which a model lists and reads resources."""
+
+    def fetch(send: Any) -> Any:
+        try:
+            return session.fetch(send)
+        except McpError as error:
+            raise ToolError(str(error)) from None
+
+    @tool(name=f"{prefix}list_resources")
+    def list_all() -> list[Resource]:
+        """List the documents and data that can be read. In a template, fill in the {parts} of the uri."""
+        return list(fetch(list_resources))
+
+    @tool(name=f"{prefix}read_resource")
+    def read(uri: str) -> list[str | Media] | str:
+        """Read a resource, by a uri from the list of resources or from a tool's result."""
+        return as_value(parts_of(fetch(partial(Client.read_resource, uri=uri)).contents))
+
+    return [list_all, read]
