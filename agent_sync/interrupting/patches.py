@@ -108,7 +108,7 @@ def install() -> None:
         if _importer not in sys.meta_path:
             sys.meta_path.insert(0, _importer)
     for name in PATCHES:
-        if name in sys.modules:
+        if sys.modules.get(name):
             _patch(import_module(name))  # which waits, if another thread is still importing it
 
 

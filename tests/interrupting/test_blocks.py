@@ -1,0 +1,279 @@
+"""When a block interrupts, and what comes out of it."""
+
+import asyncio
+import contextlib
+import logging
+import queue
+import select
+import threading
+import time
+from concurrent import futures
+from concurrent.futures import ThreadPoolExecutor
+from time import sleep
+
+import pytest
+
+from agent_sync import AbortError, CancellationToken, interruptible
+from agent_sync.interrupting import blocks
+from tests.interrupting.support import LONG, is_waiting, outcome_of_stopping, stop, stopped_block
+from tests.support import PATIENCE, eventually, in_thread
+
+
+def put_in_a_full_queue():
+    full = queue.Queue(1)
+    full.put(1)
+    full.put(2)
+
+
+WAITS = {
+    "sleep": lambda: time.sleep(LONG),
+    "sleep imported by name": lambda: sleep(LONG),
+    "event": lambda: threading.Event().wait(),
+    "queue": lambda: queue.Queue().get(timeout=LONG),
+    "full queue": put_in_a_full_queue,
+    "semaphore": lambda: threading.Semaphore(0).acquire(),
+    "barrier": lambda: threading.Barrier(2).wait(),
+    "future": lambda: futures.Future().result(),
+    "futures": lambda: list(futures.as_completed([futures.Future()])),
+    "thread": lambda: in_thread(threading.Event().wait).join(),
+    "token": lambda: CancellationToken().wait(),
+    "select": lambda: select.select([], [], []),
+    "asyncio": lambda: asyncio.run(asyncio.sleep(LONG)),
+    "asyncio to_thread": lambda: asyncio.run(asyncio.to_thread(time.sleep, LONG)),
+}
+
+
+@pytest.mark.parametrize("name", WAITS)
+def test_a_wait_is_ended(name):
+    stop(WAITS[name])
+    assert eventually(lambda: not blocks.entries_by_thread)
+
+
+def test_waits_work_as_usual_until_then():
+    items, token = queue.Queue(), CancellationToken()
+    with interruptible(timeout=LONG):
+        began = time.monotonic()
+        time.sleep(0.02)
+        assert not threading.Event().wait(0.02) and not token.wait(0.02)
+        assert select.select([], [], [], 0.02) == ([], [], [])
+        assert time.monotonic() - began >= 0.08
+        thread = in_thread(lambda: (eventually(is_waiting), items.put("item"), token.cancel()))
+        assert items.get() == "item" and token.wait()
+        thread.join()
+        assert asyncio.run(asyncio.sleep(0.02, "rested")) == "rested" and not thread.is_alive()
+        with pytest.raises(ValueError):
+            time.sleep(-1)
+        with pytest.raises(RuntimeError):
+            threading.Condition().wait()
+
+
+def test_a_timeout_or_a_flag_stops_it_and_it_can_decorate():
+    for _ in range(2):
+        with pytest.raises(AbortError, match="timeout"):
+            interruptible(timeout=0.01)(time.sleep)(LONG)
+    flag = threading.Event()
+    in_thread(lambda: eventually(is_waiting) and flag.set())
+    with pytest.raises(AbortError, match="aborted"), interruptible(flag):
+        time.sleep(LONG)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(TypeError, match="not int"), interruptible(30):
+        pass
+    with pytest.raises(ValueError, match="timeout"), interruptible(timeout=-1):
+        pass
+
+
+def test_a_block_that_meets_no_wait_ends_normally_and_later_code_is_free():
+    with stopped_block():
+        ready = threading.Event()
+        threading.Thread(target=ready.set).start()
+    assert ready.wait(PATIENCE)
+    time.sleep(0.001)
+
+
+def test_its_own_errors_pass_unchanged():
+    with pytest.raises(KeyError), stopped_block():
+        raise KeyError
+
+
+def test_except_exception_cannot_swallow_it_and_clean_up_can_wait():
+    steps = []
+
+    def legacy():
+        try:
+            while True:
+                with contextlib.suppress(Exception):
+                    time.sleep(LONG)
+        finally:
+            time.sleep(0.01)
+            steps.append("cleaned")
+
+    stop(legacy)
+    assert steps == ["cleaned"]
+
+
+def test_once_swallowed_it_comes_again_at_each_wait_and_at_the_edge():
+    slept = []
+
+    def legacy():
+        for _ in range(3):
+            with contextlib.suppress(BaseException):
+                slept.append(time.sleep(LONG))
+        return "as if whole"
+
+    stop(legacy)
+    assert not slept
+
+
+def test_clean_up_that_waits_too_long_is_interrupted_and_the_next_has_its_own_time(monkeypatch):
+    monkeypatch.setattr(blocks, "CLEAN_UP_SECONDS", 0.2)
+    steps = []
+
+    def legacy():
+        try:
+            while True:
+                try:
+                    time.sleep(LONG)
+                except:  # noqa: E722
+                    time.sleep(LONG)
+        finally:
+            steps.append(time.sleep(0.001))
+
+    stop(legacy)
+    assert steps == [None]
+
+
+def test_an_exit_method_and_a_finalizer_are_left_to_finish():
+    steps = []
+
+    class Resource(contextlib.AbstractContextManager):
+        def __exit__(self, *exception):
+            steps.append(time.sleep(0.001))
+
+        def __del__(self):
+            steps.append(time.sleep(0.001))
+
+    with stopped_block(), Resource():
+        pass
+    assert len(steps) == 2
+
+
+def test_a_log_handler_is_left_to_finish():
+    written, logger, handler = [], logging.Logger("slow"), logging.Handler()
+    handler.emit = lambda record: written.append(time.sleep(0.001))
+    logger.addHandler(handler)
+    with stopped_block():
+        logger.error("Stopping")
+    assert written
+
+
+def test_an_error_that_follows_from_it_reads_as_stopped():
+    def legacy():
+        try:
+            time.sleep(LONG)
+        finally:
+            raise ConnectionError
+
+    outcome = outcome_of_stopping(legacy)
+    assert isinstance(outcome, AbortError) and isinstance(outcome.__cause__, ConnectionError)
+
+
+def test_an_inner_timeout_leaves_the_outer_block_running():
+    with interruptible(CancellationToken()):
+        with pytest.raises(AbortError, match="timeout"), interruptible(timeout=0.01):
+            time.sleep(LONG)
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("inner_timeout", [0, LONG])
+def test_only_the_outermost_stopped_block_converts(inner_timeout):
+    with pytest.raises(AbortError, match="stop"), stopped_block():
+        with contextlib.suppress(Exception), interruptible(timeout=inner_timeout):
+            time.sleep(LONG)
+        pytest.fail("the inner block converted it")
+
+
+def test_clean_up_can_have_a_block_of_its_own():
+    steps = []
+    with pytest.raises(AbortError, match="stop"), stopped_block():
+        try:
+            time.sleep(LONG)
+        finally:
+            with pytest.raises(AbortError, match="timeout"), interruptible(timeout=0.01):
+                time.sleep(LONG)
+            steps.append(time.sleep(0.001))
+    assert steps == [None]
+
+
+def test_the_consumer_of_a_generator_is_outside_its_block():
+    def rows():
+        with stopped_block():
+            yield 1
+            time.sleep(LONG)
+
+    generator = rows()
+    next(generator)
+    time.sleep(0.001)
+    with pytest.raises(AbortError):
+        next(generator)
+
+
+def test_a_block_in_a_coroutine_leaves_the_loop_and_other_tasks_alone():
+    async def stopped():
+        with stopped_block():
+            await asyncio.sleep(0.02)
+            time.sleep(LONG)
+
+    async def neighbour():
+        time.sleep(0.001)
+        return "fine"
+
+    async def both():
+        return await asyncio.gather(stopped(), neighbour(), return_exceptions=True)
+
+    first, second = asyncio.run(both())
+    assert isinstance(first, AbortError) and second == "fine"
+
+
+def test_an_interrupted_waiter_takes_no_item_from_the_others():
+    items, got = queue.Queue(), []
+    stop(items.get)
+    neighbour = in_thread(lambda: got.append(items.get()))
+    assert eventually(lambda: items.not_empty._waiters)
+    items.put("item")
+    neighbour.join(PATIENCE)
+    assert got == ["item"]
+
+
+def test_a_shared_pool_stops_the_blocks_tasks_and_no_others():
+    began, tasks = [], []
+    with ThreadPoolExecutor(2) as pool:
+
+        def legacy():
+            tasks.extend(pool.submit(lambda: (began.append(1), time.sleep(LONG))) for _ in range(5))
+            with contextlib.suppress(Exception):
+                tasks[0].result()
+            began.append("went on")
+
+        stop(legacy, lambda: len(began) == 2)
+        assert pool.submit(time.sleep, 0.001).result() is None
+    assert began == [1, 1] and all(isinstance(task.exception(), AbortError) for task in tasks)
+
+
+def test_a_task_is_released_when_its_block_ends():
+    token, go = CancellationToken(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        with interruptible(token):
+            task = pool.submit(lambda: go.wait() and time.sleep(0.001))
+            assert eventually(is_waiting)
+        token.cancel()
+        go.set()
+        assert task.result(PATIENCE) is None
+
+
+def test_ctrl_c_does_not_wait_for_a_pools_tasks():
+    with pytest.raises(KeyboardInterrupt), interruptible(), ThreadPoolExecutor(1) as pool:
+        task = pool.submit(time.sleep, LONG)
+        raise KeyboardInterrupt
+    assert isinstance(task.exception(), AbortError)

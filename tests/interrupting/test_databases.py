@@ -1,0 +1,133 @@
+"""A query is cancelled on the server, its transaction is rolled back, and the same connection goes on."""
+
+import contextlib
+import time
+
+import pytest
+
+from agent_sync import AbortError, interruptible
+from agent_sync.interrupting import waits
+from tests.interrupting.support import stop, stopped_block
+from tests.postgres import postgres, postgres_server  # noqa: F401
+from tests.support import python
+
+# ruff: noqa: F811
+
+COUNTING = "with recursive c(x) as (select 1 union all select x + 1 from c) select x from c where x < 3"
+SLOW = {"execute": f"select count(*) from ({COUNTING})", "fetch": COUNTING, "postgres": "select pg_sleep(60)"}
+
+
+def address(database):
+    return f"host={database.host} port={database.port} user={database.user} dbname={database.name}"
+
+
+def is_sleeping(database):
+    import psycopg
+
+    with psycopg.connect(address(database)) as db:
+        return db.execute("select count(*) from pg_stat_activity where wait_event = 'PgSleep'").fetchone()[0]
+
+
+def test_psycopg(postgres):
+    with pytest.importorskip("psycopg").connect(address(postgres), autocommit=True) as db:
+        db.execute("create table t (x int)")
+
+        def legacy():
+            with db.transaction():
+                db.execute("insert into t values (1)")
+                db.execute(SLOW["postgres"])
+
+        stop(legacy, lambda: is_sleeping(postgres))
+        assert not is_sleeping(postgres) and db.execute("select count(*) from t").fetchone() == (0,)
+
+
+def test_a_commit_is_never_cut(postgres):
+    with pytest.importorskip("psycopg").connect(address(postgres)) as db:
+        db.execute("create table t (x int)")
+        with stopped_block():
+            db.commit()
+            db.autocommit = True
+        postgres.execute("select * from t")
+
+
+def test_a_server_that_ignores_the_cancel_is_hung_up(postgres, monkeypatch):
+    monkeypatch.setattr(waits, "CLEAN_UP_SECONDS", 0.05)
+    with pytest.importorskip("psycopg").connect(address(postgres), autocommit=True) as db:
+        db.execute("listen news")
+        stop(lambda: next(db.notifies()))
+
+
+def test_psycopg_pool_loses_no_connection_to_a_waiter_that_left(postgres):
+    with pytest.importorskip("psycopg_pool").ConnectionPool(address(postgres), min_size=1, open=True) as pool:
+        with pool.connection():
+            stop(pool.getconn)
+        pool.putconn(pool.getconn(timeout=5))
+
+
+@pytest.mark.parametrize("case", ["execute", "fetch", "psycopg", "psycopg2"])
+def test_sqlalchemy(request, case):
+    sqlalchemy = pytest.importorskip("sqlalchemy")
+    if case in SLOW:
+        url, slow = "sqlite://", SLOW[case]  # in memory, so a dropped connection would lose the table
+    else:
+        pytest.importorskip(case)
+        url, slow = request.getfixturevalue("postgres").url.replace("psycopg", case), SLOW["postgres"]
+    engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.QueuePool)
+    with engine.begin() as db:
+        db.exec_driver_sql("create table t (x int)")
+        first = db.connection.dbapi_connection
+    with pytest.raises(AbortError), interruptible(timeout=0.2), engine.begin() as db:
+        db.exec_driver_sql("insert into t values (1)")
+        db.exec_driver_sql(slow).fetchall()
+    with engine.begin() as db:
+        assert db.exec_driver_sql("select count(*) from t").scalar() == 0 and db.connection.dbapi_connection is first
+    engine.dispose()
+
+
+@pytest.mark.parametrize("case", ["execute", "fetch", "psycopg", "psycopg2"])
+def test_django_even_if_it_is_first_imported_in_the_block(request, case):
+    pytest.importorskip("django")
+    database = {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}
+    if case not in SLOW:
+        pytest.importorskip(case)
+        server = request.getfixturevalue("postgres")
+        database = {"ENGINE": "django.db.backends.postgresql", "NAME": server.name, "USER": server.user}
+        database |= {"HOST": server.host, "PORT": server.port}
+    python(f"""
+import sys, threading
+from agent_sync import AbortError, CancellationToken, interruptible
+if {case == "psycopg2"}:
+    sys.modules["psycopg"] = None
+token = CancellationToken()
+try:
+    with interruptible(token):
+        from django.conf import settings
+        settings.configure(DATABASES={{"default": {database}}})
+        import django
+        django.setup()
+        from django.db import connection, transaction
+        connection.cursor().execute("create table t (x int)")
+        first = connection.connection
+        with transaction.atomic(), transaction.atomic(), connection.cursor() as cursor:
+            cursor.execute("insert into t values (1)")
+            threading.Timer(0.1, token.cancel).start()
+            cursor.execute({SLOW.get(case, SLOW["postgres"])!r})
+            cursor.fetchall()
+except AbortError:
+    cursor = connection.cursor()
+    cursor.execute("select count(*) from t")
+    assert cursor.fetchone() == (0,) and connection.connection is first and connection.get_autocommit()
+else:
+    raise SystemExit("not stopped")
+""")
+
+
+def test_a_cancel_that_races_a_query_never_hits_the_next_one(postgres):
+    with pytest.importorskip("psycopg").connect(address(postgres), autocommit=True) as db:
+        for step in range(40):
+            began = time.monotonic()
+            with contextlib.suppress(AbortError), interruptible(timeout=step / 10_000):
+                db.execute("select pg_sleep(0.002)")
+                db.execute(SLOW["postgres"])
+            db.execute("select pg_sleep(0.003)")
+            assert time.monotonic() - began < 30
