@@ -61,6 +61,7 @@ from agent_sync.plugins.trace_record import TraceRecord as TraceRecord
 from agent_sync.plugins.trace_sinks import JsonLinesSink as JsonLinesSink
 from agent_sync.plugins.tracing import Tracing as Tracing
 from agent_sync.pricing import Price as Price
+from agent_sync.providers.embedding import Embedder as Embedder
 from agent_sync.providers.fallback import FallbackModel as FallbackModel
 from agent_sync.providers.langchain import from_langchain_model as from_langchain_model
 from agent_sync.providers.model import Model as Model
@@ -68,6 +69,11 @@ from agent_sync.providers.model import ModelRequest as ModelRequest
 from agent_sync.providers.provider import Provider as Provider
 from agent_sync.providers.registry import create_provider as create_provider
 from agent_sync.result import RunResult as RunResult
+from agent_sync.retrieval.index import Hit as Hit
+from agent_sync.retrieval.index import Index as Index
+from agent_sync.retrieval.local import LocalEmbedder as LocalEmbedder
+from agent_sync.retrieval.postgres import PostgresIndex as PostgresIndex
+from agent_sync.retrieval.sqlite import SQLiteIndex as SQLiteIndex
 from agent_sync.smart import create_smart_agent as create_smart_agent
 from agent_sync.stop_flags import StopFlags as StopFlags
 from agent_sync.stores.memory import MemoryStore as MemoryStore

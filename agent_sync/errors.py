@@ -116,13 +116,17 @@ EXTRAS = {
     "celery": "'celery>=5.4' 'redis>=6.1'",
     "cost": "genai-prices",
     "django": "'django>=4.2'",
+    "documents": "beautifulsoup4 markdownify pypdf semantic-text-splitter webencodings",
     "flask": "flask",
     "langchain": "'langchain-core>=1'",
+    "local": "huggingface-hub numpy onnxruntime tokenizers",
     "mcp": "'mcp>=2.4,<3'",
     "notebook": "ipython markdown-it-py",
     "otel": "opentelemetry-api",
+    "postgres": "'psycopg[binary]'",
     "skills": "pyyaml",
     "sqlalchemy": "'sqlalchemy>=2'",
+    "vectors": "numpy",
     "vertex": "google-auth",
 }
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass, field, fields
 from itertools import chain
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
 from agent_sync.checks import check_seconds
@@ -28,6 +28,9 @@ from agent_sync.providers.replay import Replays
 from agent_sync.providers.wire import Auth, ModelSettings, WireFormat
 from agent_sync.transport.client import Client
 from agent_sync.transport.retry import Retry
+
+if TYPE_CHECKING:
+    from agent_sync.providers.embedding import HttpEmbedder
 
 _HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity", "User-Agent": "agent-sync-sdk"}
 
@@ -123,6 +126,20 @@ class Provider:
         """As `complete`, chunk by chunk. Leaving early hangs up."""
         token = CancellationToken(cancellation_token, ambient_token.get())
         return _chunks(ModelCall(self.model(model, **settings), _request(messages, tools), token))
+
+    def embedder(self, name: str, *, dimensions: int | None = None, batch_size: int | None = None) -> HttpEmbedder:
+        """An embedding model of this provider, for an index or on its own.
+
+            vectors = create_provider("openai").embedder("text-embedding-3-small").embed(["Returns take 30 days."])
+
+        Args:
+            name: The model's name, as the provider spells it.
+            dimensions: The length of the vectors, for a model that offers several.
+            batch_size: The most texts in one call. It defaults to the vendor's limit, or 32 for other servers.
+        """
+        from agent_sync.providers.embedding import HttpEmbedder
+
+        return HttpEmbedder(self, name, dimensions, batch_size)
 
     def __repr__(self) -> str:
         return f"<Provider {self.name} at {self.endpoint.base_url}>"

@@ -1,0 +1,1 @@
+"""Indexes that find passages of text by their words and their meaning."""

@@ -1,0 +1,384 @@
+"""What every index does. A subclass only says how to open a transaction on its database."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib import import_module
+from types import EllipsisType
+from typing import Any
+
+from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
+from agent_sync.checks import check_count, check_given, check_text, listed
+from agent_sync.errors import StoredDataError
+from agent_sync.jsontext import well_formed
+from agent_sync.providers.embedding import Embedder
+from agent_sync.retrieval.filters import Where, check_keys, conditions, meta_terms
+from agent_sync.retrieval.folder import PASSAGE_CHARS, Folder, FolderProgress, FolderReport
+from agent_sync.retrieval.ranking import rank
+from agent_sync.retrieval.tables import FORMAT_VERSION, Document, Scope, Tables, key_of
+from agent_sync.retrieval.words import key_words, terms_of
+
+_EMBEDDED_CHARS = 2000  # every vendor takes this much, in any script
+_EMBEDDED_AT_ONCE = 512
+_QUERY_CHARS = 10_000
+# All that is left if it fits. Otherwise up to the end of a paragraph, a sentence or a word, in that order.
+_PASSAGE = re.compile(
+    rf"(?=\S)(?:.{{1,{PASSAGE_CHARS}}}\Z"
+    rf"|.{{{PASSAGE_CHARS // 3},{PASSAGE_CHARS}}}(?=\n[ \t]*\n)"
+    rf"|.{{{PASSAGE_CHARS // 3},{PASSAGE_CHARS - 1}}}(?:[.!?](?=\s)|[\n\u3002\uff01\uff1f])"
+    rf"|.{{1,{PASSAGE_CHARS}}}(?=\s)|.{{{PASSAGE_CHARS}}})",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A passage that a search found.
+
+    `id`, `title`, `url` and `meta` are its document's, and `position` is its place there, from 0. A higher `score` is
+    a better match, but scores of different searches cannot be compared.
+    """
+
+    id: str
+    position: int
+    text: str
+    title: str
+    url: str | None
+    meta: dict[str, Any]
+    score: float
+
+
+class Index(ABC):
+    """Documents that can be searched: a `SQLiteIndex` or a `PostgresIndex`.
+
+        index.add("acme", "returns.md", "Returns take 30 days.", title="Returns")
+        hits = index.search("acme", "How long does a return take?")
+
+    Each method first takes a scope, such as a tenant's or a user's id, and touches nothing outside it. An index can be
+    shared between threads. Inside a tool, its calls stop when the run does.
+    """
+
+    def __init__(self, embedder: Embedder | None) -> None:
+        if embedder is not None:
+            if not callable(getattr(embedder, "embed", None)):
+                raise TypeError(f"embedder needs an embed method, as provider.embedder(name) has; got {embedder!r}.")
+            import_module("agent_sync.retrieval.vectors")  # so that a missing numpy is reported here
+        self.embedder = embedder
+        self._partition: tuple[str, ...] = ()
+
+    @abstractmethod
+    def _transaction(self, token: CancellationToken, *, write: bool = False) -> AbstractContextManager[Tables]:
+        """The tables, made if they are missing. What is written is committed together, or not at all."""
+
+    def add(
+        self,
+        scope: str,
+        id: str,
+        text: str | Iterable[str],
+        *,
+        title: str = "",
+        url: str | None = None,
+        meta: Mapping[str, Any] | None = None,
+        cancellation_token: TokenLike | None = None,
+    ) -> bool:
+        """Add a document, or replace the one with that id. Returns False if it was already there, unchanged.
+
+        Args:
+            text: It is split into passages of up to 1,000 characters. A list is taken as the passages themselves.
+            title: It is searched too, as part of each passage.
+            url: Where a citation of the document links to.
+            meta: JSON of your own, which `where=` can filter by.
+
+        Only new and changed passages are embedded. After a failure or a cancel, the old document is still whole.
+        """
+        key, token = self._key(scope), _token(cancellation_token)
+        return self._add(key, _document(id, text, title, url, meta), token)
+
+    def add_folder(
+        self,
+        scope: str,
+        path: str | os.PathLike[str],
+        *,
+        prefix: str = "",
+        url: str | None = None,
+        meta: Mapping[str, Any] | None = None,
+        encoding: str = "utf-8",
+        prune: bool = False,
+        on_progress: Callable[[FolderProgress], object] | None = None,
+        cancellation_token: TokenLike | None = None,
+    ) -> FolderReport:
+        """Add the text, Markdown, HTML and PDF files in a folder and below it. It needs the `documents` extra.
+
+            report = index.add_folder("acme", "handbook", on_progress=print)
+
+        Args:
+            prefix: A document's id is this and the file's path in the folder. Give each folder of a scope its own.
+            url: The address at which the folder is served. A document's `url` is its path under this.
+            meta: It is given to every document.
+            encoding: That of text and Markdown files with no byte-order mark.
+            prune: Whether to delete the scope's documents whose ids begin with `prefix` and that have no file.
+            on_progress: It is called after each file.
+
+        A file that cannot be read is logged, named in `report.skipped`, and keeps any document that it had. A cancel
+        raises `AbortError` and keeps the files that were finished, so calling again goes on from there.
+        """
+        key, token = self._key(scope), _token(cancellation_token)
+        folder = Folder(path, prefix, url, encoding)
+
+        def add(file: Document) -> bool:
+            return self._add(key, _document(file.id, file.passages, file.title, file.url, meta), token)
+
+        report = folder.add_each(add, on_progress, token)
+        if prune:
+            report.removed += filter(folder.lacks, self.ids(scope))
+            self._remove(key, report.removed, [], token)
+        return report
+
+    def search(
+        self,
+        scope: str,
+        query: str,
+        *,
+        k: int = 10,
+        where: Where | None = None,
+        cancellation_token: TokenLike | None = None,
+    ) -> list[Hit]:
+        """The `k` passages that best match `query`, best first.
+
+        Args:
+            query: Any text. It has no syntax, and a passage needs only some of its words.
+            where: Keys of `meta`, each with the value that it must have or a list of values to choose from. A list in
+                `meta` matches by any of its items. The filter applies before the cut to `k`.
+        """
+        key, token, required = self._key(scope), _token(cancellation_token), conditions(where)
+        check_text("query", query)
+        check_count("k", k)
+        check_given(k=k)
+        query = _clean(query[:_QUERY_CHARS])
+        if not (words := key_words(query)):
+            return []
+        terms = sorted(set(terms_of(words).values()))
+        vector = self._embed([query[:_EMBEDDED_CHARS]], token, query=True)[0] if self.embedder else None
+        with self._transaction(token) as tables:
+            self._check(tables, vector)
+            if not (found := tables.scope(key)) or not found.passages:
+                return []
+            allowed = tables.matching(found, required)
+            similarities = tables.similarities(found, vector, allowed) if vector else None
+            ranked = rank(tables.postings(found, terms), found.passages, found.words, k, allowed, similarities)
+            return _hits(tables, found, dict(ranked))
+
+    def get(self, scope: str, id: str) -> Document | None:
+        """The document with that id, or None."""
+        key = self._key(scope)
+        _check_id(id)
+        with self._transaction(_token()) as tables:
+            if (found := tables.scope(key)) and (entry := tables.entry(found, id)):
+                return next(iter(tables.read(found, [entry])), None)
+            return None
+
+    def ids(self, scope: str) -> list[str]:
+        """The ids of the scope's documents, the latest to be added or changed first."""
+        key = self._key(scope)
+        with self._transaction(_token()) as tables:
+            if not (found := tables.scope(key)):
+                return []
+            headers = tables.read_texts(found, [entry.number for entry in tables.entries(found)])
+        return [json.loads(headers[number][1])["id"] for number in sorted(headers, reverse=True)]
+
+    def documents(self, scope: str, *, where: Where | None = None, limit: int | None = None) -> list[Document]:
+        """The scope's documents, the latest to be added or changed first. `where` is as in `search`."""
+        key, required = self._key(scope), conditions(where)
+        check_count("limit", limit)
+        with self._transaction(_token()) as tables:
+            if not (found := tables.scope(key)):
+                return []
+            return tables.read(found, tables.entries(found, tables.matching(found, required), limit))
+
+    def delete(self, scope: str, id: str | EllipsisType = ..., *, where: Where | EllipsisType = ...) -> None:
+        """Delete one document, those that match `where`, or with neither the whole scope.
+
+        An `id` or a `where` that is None or empty is refused, so that a missing value never empties the scope.
+        """
+        key, token = self._key(scope), _token()
+        if id is not ... and where is not ...:
+            raise TypeError("Give delete an id or where=, not both.")
+        if id is not ...:
+            _check_id(id)
+            self._remove(key, [id], [], token)
+        elif where is not ...:
+            check_keys("where", where)
+            if not where:
+                raise ValueError("where is empty; leave it out to delete the whole scope.")
+            self._remove(key, [], conditions(where), token)
+        else:
+            with self._transaction(token, write=True) as tables:
+                tables.remove_scope(tables.lock_scope(key))
+
+    def partition(self, name: str) -> Index:
+        """An index in the same database whose scopes are apart from this one's. `Memory` keeps its data in two."""
+        check_text("name", name)
+        other = copy.copy(self)
+        other._partition = (*self._partition, name)
+        return other
+
+    def copy_from(self, source: Index, *, cancellation_token: TokenLike | None = None) -> None:
+        """Add everything in `source`, in all scopes and partitions, as a way to change the embedder or the database.
+
+        Calling it again goes on where it stopped.
+        """
+        token = _token(cancellation_token)
+        with source._transaction(token) as tables:
+            contents = [(scope, tables.entries(scope)) for scope in tables.scopes()]
+        for scope, entries in contents:
+            for entry in reversed(entries):
+                with source._transaction(token) as tables:
+                    documents = tables.read(scope, [entry])
+                for document in documents:
+                    self._add(scope.key, document, token)
+
+    def _key(self, scope: str) -> bytes:
+        check_scope(scope)
+        return key_of(*self._partition, scope)
+
+    def _add(self, key: bytes, document: Document, token: CancellationToken) -> bool:
+        known: dict[str, bytes] = {}
+        with self._transaction(token) as tables:
+            self._check(tables, is_adding=True)
+            if (scope := tables.scope(key)) and (old := tables.entry(scope, document.id)):
+                if old.digest == document.digest:
+                    return False
+                for before in tables.read(scope, [old]) if self.embedder else ():
+                    stored, texts = tables.vectors(scope, old.number, old.number + old.length), _to_embed(before)
+                    known = {texts[number - old.number - 1]: vector for number, vector in stored.items()}
+
+        # The embedder is called outside any transaction, so that a slow one holds up no other writer.
+        texts = _to_embed(document) if self.embedder else {}
+        new = [text for text in dict.fromkeys(texts.values()) if text not in known]
+        known.update(zip(new, self._embed(new, token), strict=True))
+        vectors = {position: known[text] for position, text in texts.items()}
+
+        with self._transaction(token, write=True) as tables:
+            for vector in {len(each): each for each in vectors.values()}.values() or [None]:
+                self._claim(tables, vector)
+            scope = tables.lock_scope(key)
+            if old := tables.entry(scope, document.id):
+                tables.remove(scope, old)
+            tables.insert(scope, document, vectors)
+            token.raise_if_cancelled()
+        return True
+
+    def _remove(self, key: bytes, ids: list[str], required: list[set[int]], token: CancellationToken) -> None:
+        with self._transaction(token, write=True) as tables:
+            scope = tables.lock_scope(key)
+            matches = tables.entries(scope, tables.matching(scope, required)) if required else []
+            for entry in (*matches, *filter(None, (tables.entry(scope, id) for id in ids))):
+                tables.remove(scope, entry)
+            if not tables.entries(scope, limit=1):
+                tables.remove_scope(scope)
+
+    def _embed(self, texts: list[str], token: CancellationToken, *, query: bool = False) -> list[bytes]:
+        if not (texts and self.embedder):
+            return []
+        from agent_sync.retrieval.vectors import pack
+
+        vectors: list[bytes] = []
+        for start in range(0, len(texts), _EMBEDDED_AT_ONCE):
+            token.raise_if_cancelled()
+            some = texts[start : start + _EMBEDDED_AT_ONCE]
+            vectors += pack(self.embedder.embed(some, query=query, cancellation_token=token), len(some))
+        return vectors
+
+    @property
+    def _embedder_name(self) -> str:
+        return str(getattr(self.embedder, "name", type(self.embedder).__name__)) if self.embedder else ""
+
+    def _claim(self, tables: Tables, vector: bytes | None) -> None:
+        """The first document decides which embedder an index has."""
+        tables.set_once(embedder=self._embedder_name, **({"dimensions": str(len(vector) // 4)} if vector else {}))
+        self._check(tables, vector, is_adding=True)
+
+    def _check(self, tables: Tables, vector: bytes | None = None, *, is_adding: bool = False) -> None:
+        """Refuse a newer format, and vectors that cannot be compared with the stored ones."""
+        settings, ours = tables.settings(), self._embedder_name
+        if int(version := settings["version"]) > FORMAT_VERSION:
+            raise StoredDataError(f"{self!r} has format version {version}, which is newer; upgrade agent-sync-sdk.")
+        theirs = settings.get("embedder", ours)
+        if vector and (stored := settings.get("dimensions")) not in (None, str(len(vector) // 4)):
+            theirs, ours = f"{theirs} ({stored} dimensions)", f"{ours} ({len(vector) // 4} dimensions)"
+        if theirs != ours and (ours or is_adding):
+            built, given = (f"the embedder {name}" if name else "no embedder" for name in (theirs, ours))
+            raise StoredDataError(
+                f"{self!r} was built with {built}, but was opened with {given}."
+                " Open it as it was built, or make a new index and call new.copy_from(old)."
+            )
+
+
+def check_scope(scope: object) -> None:
+    """Accept the name of a scope. What a missing user turns into is refused, since all of them would share it."""
+    if scope is None or (isinstance(scope, str) and scope.strip() in ("", "None")):
+        raise ValueError(f"scope must say whose data this is, such as a user's or a tenant's id, not {scope!r}.")
+    if not isinstance(scope, str):
+        raise TypeError(f"scope must be text, not {type(scope).__name__}; pass str() of an id.")
+
+
+def split(text: str) -> list[str]:
+    """`text` as passages."""
+    return [passage.rstrip() for passage in _PASSAGE.findall(_clean(text))]
+
+
+def _clean(text: str) -> str:
+    return well_formed(text).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _check_id(id: object) -> None:
+    check_text("id", id)
+    if not id:
+        raise ValueError("id is empty; give each document a name of its own, such as its path.")
+
+
+def _document(id: str, text: str | Iterable[str], title: str, url: str | None, meta: Where | None) -> Document:
+    _check_id(id)
+    check_text("title", title)
+    check_text("url", "" if url is None else url)
+    check_keys("meta", meta := {} if meta is None else meta)
+    meta_terms(meta)
+    if isinstance(text, (bytes, os.PathLike)):
+        raise TypeError(f"text must be text or a list of texts, not {type(text).__name__}; for files, use add_folder.")
+    passages = split(text) if isinstance(text, str) else listed("text", text)
+    for passage in passages:
+        check_text("Each passage", passage)
+    kept = tuple(_clean(passage) if passage.strip() else "" for passage in passages)
+    try:
+        return Document(id, kept, _clean(title), url, json.loads(json.dumps(dict(meta))))
+    except TypeError as error:
+        raise TypeError(f"meta must be JSON: {error}.") from None
+
+
+def _to_embed(document: Document) -> dict[int, str]:
+    """By position, the text that stands for each passage."""
+    heading = f"{document.title[:200]}\n" if document.title else ""
+    return {at: (heading + text)[:_EMBEDDED_CHARS] for at, text in enumerate(document.passages) if text}
+
+
+def _hits(tables: Tables, scope: Scope, scores: dict[int, float]) -> list[Hit]:
+    texts = tables.read_texts(scope, scores)
+    headers = tables.read_texts(scope, {header for header, _ in texts.values()})
+    hits = []
+    for number, score in scores.items():
+        header, data = texts.get(number, (-1, b""))
+        if header in headers:  # inside the caller's own transaction, another writer's delete can show midway
+            fields = json.loads(headers[header][1])
+            hits.append(Hit(position=number - header - 1, text=data.decode(), score=score, **fields))
+    return hits
+
+
+def _token(given: TokenLike | None = None) -> CancellationToken:
+    return CancellationToken(given, ambient_token.get())

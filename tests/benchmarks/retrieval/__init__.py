@@ -1,0 +1,1 @@
+"""Retrieval beside its peers: `python -m tests.benchmarks.retrieval.quality FOLDER`, and `.speed`."""

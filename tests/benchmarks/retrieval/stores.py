@@ -1,0 +1,98 @@
+"""Each store behind one function: given documents, an embedder and a folder, it returns `search(query, k)`.
+
+A document is a dict with `id`, `title` and `passages`, and a search returns pairs of an id and a position.
+The peers keep their defaults, and get the same passages and the same embedder, with each title before its passage.
+"""
+
+import os
+from functools import partial
+from importlib.util import find_spec
+
+from agent_sync import PostgresIndex, SQLiteIndex
+
+os.environ.update(AGNO_TELEMETRY="false", ANONYMIZED_TELEMETRY="false", LANGSMITH_TRACING="false")
+
+
+def fill(index, documents, scope="main"):
+    for document in documents:
+        index.add(scope, document["id"], document["passages"], title=document["title"])
+    return searcher(index, scope)
+
+
+def searcher(index, scope="main"):
+    return lambda query, k: [(hit.id, hit.position) for hit in index.search(scope, query, k=k)]
+
+
+def ours(documents, embedder, folder):
+    return fill(SQLiteIndex(f"{folder}/index.db", embedder=embedder), documents)
+
+
+def ours_by_words(documents, embedder, folder):
+    return ours(documents, None, folder)
+
+
+def postgres(url, documents, embedder, folder):
+    return fill(PostgresIndex(url, embedder=embedder), documents)
+
+
+def passages(documents):
+    for document in documents:
+        for position, text in enumerate(document["passages"]):
+            yield f"{document['title']}\n{text}".strip(), {"document": document["id"], "position": position}
+
+
+def langchain(documents, embedder, folder, chroma=False):
+    from langchain_core.embeddings import Embeddings
+    from langchain_core.vectorstores import InMemoryVectorStore
+
+    class Shared(Embeddings):
+        def embed_documents(self, texts):
+            return [list(map(float, vector)) for vector in embedder.embed(texts)]
+
+        def embed_query(self, text):
+            return list(map(float, embedder.embed([text], query=True)[0]))
+
+    if chroma:
+        from langchain_chroma import Chroma
+
+        store = Chroma(embedding_function=Shared(), persist_directory=f"{folder}/chroma")
+    else:
+        store = InMemoryVectorStore(Shared())
+    rows = list(passages(documents))
+    for start in range(0, len(rows), 5000):
+        store.add_texts(*map(list, zip(*rows[start : start + 5000], strict=True)))
+    return lambda query, k: [place(found.metadata) for found in store.similarity_search(query, k=k)]
+
+
+def agno(documents, embedder, folder, search_type="vector"):
+    from agno.knowledge.document import Document
+    from agno.knowledge.embedder.base import Embedder
+    from agno.vectordb.lancedb import LanceDb, SearchType
+
+    class Shared(Embedder):
+        def get_embedding(self, text):
+            return list(map(float, embedder.embed([text])[0]))
+
+        def get_embedding_and_usage(self, text):
+            return self.get_embedding(text), None
+
+    shared = Shared(dimensions=len(embedder.embed(["size"])[0]))
+    store = LanceDb(f"{folder}/lance", table_name="main", embedder=shared, search_type=SearchType(search_type))
+    store.insert("all", [Document(text, id=str(meta), meta_data=meta) for text, meta in passages(documents)])
+    return lambda query, k: [place(found.meta_data) for found in store.search(query, limit=k)]
+
+
+def place(meta):
+    return meta["document"], meta["position"]
+
+
+def peers():
+    """Those that are installed."""
+    known = {
+        "LangChain, InMemoryVectorStore": ("langchain_core", langchain),
+        "LangChain, Chroma": ("langchain_chroma", partial(langchain, chroma=True)),
+        "agno, LanceDB": ("lancedb", agno),
+        "agno, LanceDB by keyword": ("lancedb", partial(agno, search_type="keyword")),
+        "agno, LanceDB hybrid": ("lancedb", partial(agno, search_type="hybrid")),
+    }
+    return {name: build for name, (package, build) in known.items() if find_spec(package)}
