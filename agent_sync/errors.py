@@ -115,7 +115,7 @@ EXTRAS = {
     "bedrock": "botocore",
     "celery": "'celery>=5.4' 'redis>=6.1'",
     "cost": "genai-prices",
-    "django": "'django>=4.2'",
+    "django": "'asgiref>=3.9' 'django>=4.2'",
     "documents": "beautifulsoup4 markdownify pypdf semantic-text-splitter webencodings",
     "flask": "flask",
     "langchain": "'langchain-core>=1'",
