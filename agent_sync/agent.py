@@ -3,149 +3,189 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, overload
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, overload
 
+from agent_sync._loop.driver import RunOptions, invoke, new_run, resumed_run
+from agent_sync._loop.state import RunState
+from agent_sync._loop.streams import EventStream, InlineStream, start
+from agent_sync.cancellation.token import TokenLike
 from agent_sync.checks import listed
+from agent_sync.config import InstructionsOption, LimitsOption, LoopConfig, ModelOption, checked_plugin, is_function
 from agent_sync.decisions import Decision
-from agent_sync.history.reading import MessageLike, Prompt
-from agent_sync.loop.background_stream import start
-from agent_sync.loop.config import LoopConfig
-from agent_sync.loop.driver import invoke
-from agent_sync.loop.entry import RunOptions, new_run, run_on
-from agent_sync.loop.inline_stream import InlineStream
-from agent_sync.loop.limits import Limits
-from agent_sync.loop.plugin import Plugin
-from agent_sync.loop.run import Run
-from agent_sync.loop.stream import EventStream
-from agent_sync.providers.model import Model
+from agent_sync.history.reading import MessageLike, Prompt, read_messages
+from agent_sync.plugin import Plugin, ToolLike
 from agent_sync.result import OutputT, RunResult
-from agent_sync.tools.tool import Tool, ToolLike
+from agent_sync.tools.tool import Approval, Enabled, Tool
 
 if TYPE_CHECKING:
-    from typing_extensions import TypeForm, Unpack
+    from typing_extensions import TypeForm, TypeVar, Unpack
 
     from agent_sync.plugins.guardrails import Guardrail
+
+    OtherT = TypeVar("OtherT")
 
 History = Iterable[MessageLike] | None
 
 
-class Agent(Generic[OutputT]):
-    """Immutable, so one at module level serves every thread.
+class AgentOptions(TypedDict, total=False):
+    """The keywords of `Agent`, but for `model` and `output_type`."""
 
-    `model` is a `Model` or a "provider:name" string. `output_type` makes `result.output` a validated value.
-    An exception of a type in `propagate` ends a run as cancelled and reaches the caller, wherever it was raised.
+    name: str
+    instructions: InstructionsOption
+    tools: Iterable[ToolLike]
+    limits: LimitsOption
+    guardrails: Iterable[Guardrail]
+    plugins: Iterable[Plugin]
+    propagate: Iterable[type[BaseException]]
+
+
+_KEYWORDS = {"model", "output_type", *AgentOptions.__annotations__}
+
+
+class Agent(LoopConfig, Generic[OutputT]):
+    """A model with its instructions and tools. Running it calls the model and the tools until there is an answer.
+
+        def stock(sku: str) -> int:
+            "Units of a product in the warehouse."
+            return 42
+
+        agent = Agent("openai:gpt-5-mini", instructions="Be brief.", tools=[stock])
+        print(agent.invoke("Is A-17 in stock?").content)
+
+    An agent is immutable and remembers nothing, so one at module level serves every thread. To vary it for each user,
+    make `model`, `instructions` or `limits` a function of the `Run`, or call `replace`.
+
+    Args:
+        model: A "provider:name" string, a `Model`, or a function of the run that returns either.
+        name: What traces and other agents call it.
+        instructions: The system prompt, or a function of the run that returns it.
+        tools: Typed functions, or `Tool` objects.
+        output_type: Any type that pydantic validates. `result.output` then has that type.
+        limits: A `Limits`, or a function of the run that returns one.
+        guardrails: What `input_guardrail` and `output_guardrail` return.
+        plugins: `Plugin` objects.
+        propagate: Exception classes that end a run as cancelled and reach your caller, wherever they were raised.
     """
 
-    config: LoopConfig
     output_type: Any
+    guardrails: tuple[Guardrail, ...]
+    _typed_output: tuple[Plugin, ...]
 
     @overload
     def __init__(
-        self: Agent[str],
-        model: Model | str,
-        *,
-        name: str = "agent",
-        instructions: str | None = None,
-        tools: Iterable[ToolLike] = (),
-        output_type: None = None,
-        limits: Limits | None = None,
-        guardrails: Iterable[Guardrail] = (),
-        plugins: Iterable[Plugin] = (),
-        propagate: Iterable[type[BaseException]] = (),
+        self: Agent[str], model: ModelOption, *, output_type: None = None, **options: Unpack[AgentOptions]
     ) -> None: ...
 
     @overload
     def __init__(
-        self,
-        model: Model | str,
-        *,
-        name: str = "agent",
-        instructions: str | None = None,
-        tools: Iterable[ToolLike] = (),
-        output_type: TypeForm[OutputT],
-        limits: Limits | None = None,
-        guardrails: Iterable[Guardrail] = (),
-        plugins: Iterable[Plugin] = (),
-        propagate: Iterable[type[BaseException]] = (),
+        self, model: ModelOption, *, output_type: TypeForm[OutputT], **options: Unpack[AgentOptions]
     ) -> None: ...
 
     def __init__(
         self,
-        model: Model | str,
+        model: ModelOption,
         *,
         name: str = "agent",
-        instructions: str | None = None,
+        instructions: InstructionsOption = None,
         tools: Iterable[ToolLike] = (),
         output_type: Any = None,
-        limits: Limits | None = None,
+        limits: LimitsOption = None,
         guardrails: Iterable[Guardrail] = (),
         plugins: Iterable[Plugin] = (),
         propagate: Iterable[type[BaseException]] = (),
         **misplaced: object,
     ) -> None:
-        if misplaced:
-            raise TypeError(
-                f"Agent has no option {min(misplaced)}. The system prompt is instructions=, and addresses, keys and"
-                " settings go to create_provider(name, base_url=, api_key=).model(name, temperature=)."
-            )
-        # Guardrails come last, so that they check what is really committed.
-        plugins = [*listed("plugins", plugins), *_typed_output(output_type), *_guardrails(guardrails)]
-        config = LoopConfig(
-            model,
+        self._configure(
+            model=model,
             name=name,
             instructions=instructions,
             tools=tools,
+            output_type=output_type,
             limits=limits,
+            guardrails=guardrails,
             plugins=plugins,
             propagate=propagate,
+            **misplaced,
         )
-        vars(self).update(config=config, output_type=output_type)
 
-    @property
-    def name(self) -> str:
-        """What traces and other agents call it."""
-        return self.config.name
+    @overload
+    def replace(self, *, model: ModelOption = ..., **options: Unpack[AgentOptions]) -> Agent[OutputT]: ...
 
-    @property
-    def model(self) -> Model:
-        """The model that its runs begin with."""
-        return self.config.model
+    @overload
+    def replace(
+        self, *, output_type: None, model: ModelOption = ..., **options: Unpack[AgentOptions]
+    ) -> Agent[str]: ...
 
-    @property
-    def instructions(self) -> str | None:
-        """Its system prompt."""
-        return self.config.instructions
+    @overload
+    def replace(
+        self, *, output_type: TypeForm[OtherT], model: ModelOption = ..., **options: Unpack[AgentOptions]
+    ) -> Agent[OtherT]: ...
 
-    @property
-    def tools(self) -> tuple[Tool, ...]:
-        """Its tools."""
-        return self.config.tools
+    def replace(self, **options: Any) -> Agent[Any]:
+        """A new agent with some of `Agent`'s keywords changed. It builds no schema again, so it suits a request.
+
+        brief = agent.replace(instructions="Be brief.")
+        """
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self))
+        changed._configure(**options)
+        return changed
 
     def invoke(
         self, prompt: Prompt | None = None, *, history: History = None, **options: Unpack[RunOptions]
     ) -> RunResult[OutputT]:
-        """Run on this thread, and return the result. A failure raises `RunError`; a cancel is not a failure.
+        """Run on this thread until the run ends, and return its result.
 
-        With no prompt, the run continues `history`.
+            first = agent.invoke("Name a Norwegian city.")
+            second = agent.invoke("And another?", history=first.messages, timeout=30)
+
+        A failure raises `RunError`, which has the result. A cancel, a limit or a pause is only the result's `status`.
+
+        Args:
+            prompt: Text, a list of text and `Media`, or messages. With none, the run continues `history`.
+            history: Earlier messages, ours or another SDK's. They are not changed.
+            options: The keywords of `RunOptions`, such as `context`, `cancellation_token` and `timeout`.
         """
         return invoke(self.new_run(prompt, history=history, **options))
 
     def stream(
         self, prompt: Prompt | None = None, *, history: History = None, **options: Unpack[RunOptions]
     ) -> EventStream[OutputT]:
-        """Run on the thread that iterates, from its first use. Leaving the loop hangs up."""
+        """Return a stream of the run's events. The run takes place on the thread that iterates, as it iterates.
+
+            for text in agent.stream("Tell me a story.").iter_text():
+                print(text, end="")
+
+        If you `break` out of the loop, the run is cancelled. The arguments are those of `invoke`.
+        """
         return InlineStream(self.new_run(prompt, history=history, **options))
 
     def start(
         self, prompt: Prompt | None = None, *, history: History = None, **options: Unpack[RunOptions]
     ) -> EventStream[OutputT]:
-        """Run on a worker, at once, with this thread's context variables. It never waits for its consumer."""
+        """Begin the run at once on a worker thread, and return a stream of its events.
+
+            stream = agent.start("Write the report.")
+            print(stream.result().content)
+
+        The run goes on whether or not anybody reads the stream, and has a copy of this thread's context variables.
+        The arguments are those of `invoke`.
+        """
         return start(self.new_run(prompt, history=history, **options))
 
     def resume(
         self, checkpoint: str, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]
     ) -> RunResult[OutputT]:
-        """Go on with a paused run, in any process, as `invoke` does. Each pending call needs a decision."""
+        """Go on with a paused run, in any process, as `invoke` does.
+
+            result = agent.resume(paused.checkpoint, {call.id: True for call in paused.pending})
+
+        Args:
+            checkpoint: The paused result's `checkpoint`. Keep it on the server, because it is trusted.
+            decisions: For the id of each pending call, `True`, `Approve(arguments=)`, `False`, `Deny(reason)`, or the
+                answer to its question.
+            options: The keywords of `RunOptions`.
+        """
         return invoke(self.resumed_run(checkpoint, decisions, **options))
 
     def resume_stream(
@@ -154,42 +194,90 @@ class Agent(Generic[OutputT]):
         """Go on with a paused run, as `stream` does."""
         return InlineStream(self.resumed_run(checkpoint, decisions, **options))
 
-    def as_tool(self, *, name: str | None = None, description: str | None = None, parallel: bool = False) -> Tool:
-        """This agent as a tool with one argument, `task`. It shares its caller's token, context and budgets."""
+    def as_tool(
+        self,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        parallel: bool = False,
+        timeout: float | None = None,
+        needs_approval: Approval = False,
+        enabled: Enabled = True,
+    ) -> Tool:
+        """This agent as a tool with one argument, `task`. It shares its caller's token, context and budgets.
+
+        The options are those of `tool`. The name and description default to the agent's name and instructions.
+        """
         from agent_sync.plugins.subagents import SubAgentTool
 
-        return SubAgentTool(self, name=name, description=description, parallel=parallel)
+        options = {"parallel": parallel, "timeout": timeout, "needs_approval": needs_approval, "enabled": enabled}
+        return SubAgentTool(self, name=name, description=description, **options)
 
-    def new_run(self, prompt: Prompt | None = None, *, history: History = None, **options: Unpack[RunOptions]) -> Run:
+    def new_run(
+        self, prompt: Prompt | None = None, *, history: History = None, **options: Unpack[RunOptions]
+    ) -> RunState:
         """A run that has not begun, for code that drives the loop itself."""
-        return new_run(self.config, prompt, history, options)
+        return new_run(self, prompt, history, options)
 
-    def resumed_run(self, checkpoint: str, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]) -> Run:
+    def resumed_run(
+        self, checkpoint: str, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]
+    ) -> RunState:
         """As `new_run`, from a checkpoint."""
-        from agent_sync.loop.checkpoint import Checkpoint
-
-        saved = Checkpoint(checkpoint)
-        run = run_on(self.config, [], saved.messages, options)
-        saved.restore(run, decisions)
-        return run
-
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        raise AttributeError("An Agent is immutable; make another, or change run.model and the like in a plugin.")
+        return resumed_run(self, checkpoint, decisions, options)
 
     def __repr__(self) -> str:
-        return f"<Agent {self.name!r} on {self.model.provider}:{self.model.name}>"
+        model = "" if is_function(self.model) else f" on {self.model.provider}:{self.model.name}"
+        return f"<Agent {self.name!r}{model}>"
+
+    def _configure(self, **options: Any) -> None:
+        if unknown := options.keys() - _KEYWORDS:
+            raise TypeError(
+                f"Agent has no option {min(unknown)}. The system prompt is instructions=, and addresses, keys and"
+                " settings go to create_provider(name, base_url=, api_key=).model(name, temperature=)."
+            )
+        fields = vars(self)
+        if "output_type" in options or "guardrails" in options:
+            options.setdefault("plugins", fields.get("plugins"))  # both become plugins
+        if "output_type" in options:
+            kind = fields["output_type"] = options.pop("output_type")
+            fields["_typed_output"] = () if kind is None or kind is str else (_typed_output(kind),)
+        if "guardrails" in options:
+            fields["guardrails"] = _checked_guardrails(options.pop("guardrails"))
+        super()._configure(**options)
+
+    def _all_plugins(self) -> tuple[Plugin, ...]:
+        return (*self.plugins, *self._typed_output, *self.guardrails)
 
 
-def _typed_output(output_type: Any) -> list[Plugin]:
-    if output_type is None or output_type is str:
-        return []
-    from agent_sync.plugins.output import TypedOutput
+def _typed_output(output_type: Any) -> Plugin:
+    from agent_sync.plugins.output import typed_output
 
-    return [TypedOutput(output_type)]
+    return typed_output(output_type)
 
 
-def _guardrails(guardrails: Iterable[Guardrail]) -> list[Plugin]:
-    plugins: list[Plugin] = [*listed("guardrails", guardrails)]
-    if not all(isinstance(guardrail, Plugin) for guardrail in plugins):
+def _checked_guardrails(given: Iterable[Guardrail]) -> tuple[Plugin, ...]:
+    guardrails = listed("guardrails", given)
+    if not all(isinstance(guardrail, Plugin) for guardrail in guardrails):
         raise TypeError("guardrails must be wrapped, as input_guardrail(check) or output_guardrail(check).")
-    return plugins
+    return tuple(map(checked_plugin, guardrails))
+
+
+def agent_loop(
+    prompts: Iterable[MessageLike],
+    history: Iterable[MessageLike] | None,
+    config: LoopConfig,
+    cancellation_token: TokenLike | None = None,
+) -> EventStream[str]:
+    """`Agent.start` as a function: answer `prompts` on a worker."""
+    if not isinstance(config, LoopConfig):
+        raise TypeError(f"config must be a LoopConfig, not {type(config).__name__}.")
+    return start(
+        new_run(config, read_messages(prompts, "prompts"), history, {"cancellation_token": cancellation_token})
+    )
+
+
+def agent_loop_continue(
+    history: Iterable[MessageLike], config: LoopConfig, cancellation_token: TokenLike | None = None
+) -> EventStream[str]:
+    """As `agent_loop`, with no prompt: an unfinished last answer is dropped and generated again."""
+    return agent_loop([], history, config, cancellation_token)

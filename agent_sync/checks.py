@@ -42,12 +42,17 @@ def check_given(**values: object) -> None:
             raise TypeError(f"{name} must be a number, not None.")
 
 
-def check_function(name: str, value: object) -> None:
-    """Accept a plain function. An async one would be called, and never awaited."""
+def check_function(name: str, value: object, arguments: tuple[str, ...] = ()) -> None:
+    """Accept a plain function, which must take `arguments` if any are named. An async one would never be awaited."""
     if not callable(value):
         raise TypeError(f"{name} must be a function, not {type(value).__name__}.")
     if inspect.iscoroutinefunction(value):
         raise TypeError(f"{name} is async, and would never be awaited; use a plain def.")
+    if arguments and inspect.isfunction(value):
+        code = value.__code__
+        most = len(arguments) if code.co_flags & inspect.CO_VARARGS else code.co_argcount
+        if not code.co_argcount - len(value.__defaults__ or ()) <= len(arguments) <= most:
+            raise TypeError(f"{name} is called with ({', '.join(arguments)}), so it must take just that.")
 
 
 def listed(name: str, items: Iterable[T]) -> list[T]:

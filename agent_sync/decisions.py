@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from pydantic_core import to_jsonable_python
 
 from agent_sync.checks import check_text
 from agent_sync.messages import ToolCall
@@ -12,12 +14,41 @@ from agent_sync.messages import ToolCall
 
 @dataclass(frozen=True)
 class Deny:
-    """Refuses a tool call, a prompt or an answer."""
+    """Refuses a tool call, a prompt or an answer.
+
+    A guardrail or a plugin returns it, and a person's "no" to a pending call is one too:
+
+        agent.resume(paused.checkpoint, {call.id: Deny("That order was already refunded.")})
+
+    Args:
+        reason: For a tool call, what the model is told. For a prompt or an answer, `result.blocked.reason`.
+    """
 
     reason: str = "Denied."
 
     def __post_init__(self) -> None:
         check_text("Deny's reason", self.reason)
+
+
+@dataclass(frozen=True)
+class Approve:
+    """Approves a pending call, with other arguments than the model proposed.
+
+        agent.resume(paused.checkpoint, {call.id: Approve(arguments={**call.arguments, "amount": 50})})
+
+    The arguments are validated before anything runs, and the transcript shows the call as it ran.
+
+    Args:
+        arguments: All of the call's arguments, in place of the model's. Without them, this is the same as `True`.
+    """
+
+    arguments: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.arguments is not None:
+            if not isinstance(self.arguments, Mapping):
+                raise TypeError(f"Approve's arguments must be a dict, not {type(self.arguments).__name__}.")
+            object.__setattr__(self, "arguments", to_jsonable_python(dict(self.arguments)))
 
 
 @dataclass(frozen=True)
@@ -38,7 +69,19 @@ class PendingCall(ToolCall):
     """The tool call that asks. One call may ask several times, and `id` is new each time."""
 
 
-Decision = bool | Deny | str
+Decision = bool | Approve | Deny | str
+
+
+def dump_decision(decision: Decision) -> Any:
+    """A decision as JSON data."""
+    return dict(vars(decision)) if isinstance(decision, (Approve, Deny)) else decision
+
+
+def load_decision(data: Any) -> Decision:
+    """The reverse of `dump_decision`."""
+    if isinstance(data, dict):
+        return Deny(**data) if "reason" in data else Approve(**data)
+    return data  # type: ignore[no-any-return]
 
 
 class Pause(Exception):  # noqa: N818 - a signal, not an error

@@ -91,6 +91,10 @@ class BrokenStreamError(ProviderError):
     """The answer stopped before its format's end."""
 
 
+class EmptyAnswerError(ProviderError):
+    """The model gave no text, tool call or media, twice, in a run that had not said or done anything."""
+
+
 def mark_interrupt(error: BaseException) -> None:
     """Note that `error` came from outside, so that no run above this one takes it for a tool's failure."""
     vars(error).setdefault("agent_result", None)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from pydantic_core import to_jsonable_python
 
 from agent_sync.messages import Frozen, Message, ToolCall, ToolResultMessage
-from agent_sync.result import RunResult, Stage
+from agent_sync.result import Plan, RunResult, Stage
 
 
 class Event:
@@ -48,7 +48,7 @@ def _plain(value: Any) -> Any:
 class AgentStart(Event):
     """The run has begun."""
 
-    type: ClassVar[str] = "agent_start"
+    type: ClassVar[Literal["agent_start"]] = "agent_start"
     run_id: str
 
 
@@ -56,14 +56,14 @@ class AgentStart(Event):
 class TurnStart(Event):
     """A turn is one model call and the tools that it asks for."""
 
-    type: ClassVar[str] = "turn_start"
+    type: ClassVar[Literal["turn_start"]] = "turn_start"
 
 
 @dataclass(slots=True)
 class MessageStart(Event):
     """A message has begun. For the assistant's, the model is being called."""
 
-    type: ClassVar[str] = "message_start"
+    type: ClassVar[Literal["message_start"]] = "message_start"
     role: str
 
 
@@ -71,7 +71,7 @@ class MessageStart(Event):
 class MessageUpdate(Event):
     """One delta of the assistant's message: its `text`, its `reasoning`, or a tool call's `arguments`."""
 
-    type: ClassVar[str] = "message_update"
+    type: ClassVar[Literal["message_update"]] = "message_update"
     text: str = ""
     reasoning: str = ""
     arguments: str = ""
@@ -81,7 +81,7 @@ class MessageUpdate(Event):
 class MessageEnd(Event):
     """A message has ended. If it is `committed`, it is already in the transcript."""
 
-    type: ClassVar[str] = "message_end"
+    type: ClassVar[Literal["message_end"]] = "message_end"
     message: Message
     committed: bool = True
 
@@ -90,7 +90,7 @@ class MessageEnd(Event):
 class Retrying(Event):
     """The model call failed before any output, and retry number `attempt` follows in `delay` seconds."""
 
-    type: ClassVar[str] = "retry"
+    type: ClassVar[Literal["retry"]] = "retry"
     attempt: int
     delay: float
     error_message: str
@@ -100,7 +100,7 @@ class Retrying(Event):
 class ToolExecutionStart(Event):
     """The loop has taken up a call."""
 
-    type: ClassVar[str] = "tool_execution_start"
+    type: ClassVar[Literal["tool_execution_start"]] = "tool_execution_start"
     call: ToolCall
 
 
@@ -108,7 +108,7 @@ class ToolExecutionStart(Event):
 class ToolExecutionUpdate(Event):
     """A tool called `ctx.progress`."""
 
-    type: ClassVar[str] = "tool_execution_update"
+    type: ClassVar[Literal["tool_execution_update"]] = "tool_execution_update"
     call: ToolCall
     message: str
     detail: dict[str, Any]
@@ -118,7 +118,7 @@ class ToolExecutionUpdate(Event):
 class ToolExecutionEnd(Event):
     """A call has its result."""
 
-    type: ClassVar[str] = "tool_execution_end"
+    type: ClassVar[Literal["tool_execution_end"]] = "tool_execution_end"
     call: ToolCall
     result: ToolResultMessage
 
@@ -127,14 +127,14 @@ class ToolExecutionEnd(Event):
 class TurnEnd(Event):
     """The turn is over."""
 
-    type: ClassVar[str] = "turn_end"
+    type: ClassVar[Literal["turn_end"]] = "turn_end"
 
 
 @dataclass(slots=True)
 class Cancelled(Event):
     """The run was cancelled, and `stage` noticed."""
 
-    type: ClassVar[str] = "cancelled"
+    type: ClassVar[Literal["cancelled"]] = "cancelled"
     stage: Stage
     reason: str
 
@@ -143,8 +143,79 @@ class Cancelled(Event):
 class AgentEnd(Event):
     """The run is over."""
 
-    type: ClassVar[str] = "agent_end"
+    type: ClassVar[Literal["agent_end"]] = "agent_end"
     result: RunResult[Any]
+
+
+@dataclass(slots=True)
+class PartialOutput(Event):
+    """The typed answer so far, as plain JSON data. It is not validated, and its last string may be unfinished."""
+
+    type: ClassVar[Literal["partial_output"]] = "partial_output"
+    value: Any
+
+
+@dataclass(slots=True)
+class SubAgentEvent(Event):
+    """An event of a sub-agent at any depth. `call_id` is the call, in its parent's run, that started it."""
+
+    type: ClassVar[Literal["subagent_event"]] = "subagent_event"
+    run_id: str
+    parent_run_id: str
+    agent: str
+    call_id: str
+    event: AnyEvent
+
+
+@dataclass(slots=True)
+class Handoff(Event):
+    """The conversation has passed from one agent to another."""
+
+    type: ClassVar[Literal["handoff"]] = "handoff"
+    from_agent: str
+    to_agent: str
+
+
+@dataclass(slots=True)
+class PlanUpdated(Event):
+    """The model has written its plan: a list of dicts with `step` and `status`."""
+
+    type: ClassVar[Literal["plan_updated"]] = "plan_updated"
+    plan: Plan
+
+
+@dataclass(slots=True)
+class Compacted(Event):
+    """A summary has replaced `messages` more messages of a request that had grown to `tokens_before`."""
+
+    type: ClassVar[Literal["compacted"]] = "compacted"
+    messages: int
+    tokens_before: int
+    input_tokens: int
+    """With `output_tokens`, what writing the summary used."""
+    output_tokens: int
+
+
+AnyEvent = (
+    AgentStart
+    | TurnStart
+    | MessageStart
+    | MessageUpdate
+    | MessageEnd
+    | Retrying
+    | ToolExecutionStart
+    | ToolExecutionUpdate
+    | ToolExecutionEnd
+    | TurnEnd
+    | Cancelled
+    | AgentEnd
+    | PartialOutput
+    | SubAgentEvent
+    | Handoff
+    | PlanUpdated
+    | Compacted
+)
+"""Every event of the library. Type checkers narrow it by `event.type == "..."`; for your own, use `isinstance`."""
 
 
 @dataclass(frozen=True, slots=True)

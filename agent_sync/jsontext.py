@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,22 @@ def encode_json(value: Any) -> bytes:
 def encode_json_leniently(value: Any, default: Callable[[Any], Any] | None = None) -> str:
     """The slow way, for data with text that is not UTF-8."""
     return well_formed(json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=default))
+
+
+def strings_in_json(text: str) -> list[str]:
+    """The distinct strings in JSON text, decoded, even if it is fenced or cut short. Plain keys are left out."""
+    strings: dict[str, None] = {}
+    start = re.search(r'[{\[]|^\s*"', text)
+    for literal, is_key in re.findall(r'"([^"\\]*(?:\\.[^"\\]*)*)"?(\s*:)?', text[start.start() :] if start else ""):
+        if "\\" in literal:  # each escape is decoded alone, so that a broken one hides none of the others
+            strings[well_formed(re.sub(r'\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt])', _unescape, literal))] = None
+        elif literal and not is_key:
+            strings[literal] = None
+    return list(strings)
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    return str(json.loads(f'"{escape[0]}"'))
 
 
 def decode_json(data: bytes | str) -> Any:

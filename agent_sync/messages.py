@@ -22,9 +22,9 @@ ResultStatus = Literal["finished", "denied", "not_run", "unknown", "waiting", "s
 
 
 class Frozen(BaseModel):
-    """An immutable model whose validator is built only if something needs validating."""
+    """An immutable model. Its validator is built at import, since a late build would race with threads and Ctrl-C."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=())
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""

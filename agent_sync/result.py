@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, Literal
+from functools import cached_property
+from math import fsum
+from typing import TYPE_CHECKING, Any, Generic, Literal, cast
 
 from agent_sync.decisions import Deny, PendingCall
 from agent_sync.errors import RunError
 from agent_sync.messages import EMPTY_USAGE, AssistantMessage, Message, Usage
+from agent_sync.pricing import Charge
 
 if TYPE_CHECKING:
     from typing_extensions import TypeVar
@@ -20,6 +23,7 @@ else:
     OutputT = TypeVar("OutputT")
 
 Status = Literal["completed", "cancelled", "error", "limited", "blocked", "paused"]
+Plan = list[dict[str, str]]
 Stage = Literal["loop", "before_guardrails", "before_agent", "agent", "before_tools", "tools"]
 
 
@@ -34,7 +38,14 @@ class Cancellation:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class RunResult(Generic[OutputT]):
-    """The end of a run. Whatever its `status`, `messages` can be sent again."""
+    """How a run ended, and what it leaves.
+
+        result = agent.invoke("Is A-17 in stock?")
+        if result.status == "completed":
+            print(result.content, result.usage.total_tokens, result.cost)
+
+    Whatever the `status`, `messages` can be passed as `history=` to the next run.
+    """
 
     status: Status
     messages: list[Message]
@@ -42,7 +53,19 @@ class RunResult(Generic[OutputT]):
     new_messages: list[Message]
     """What this run committed, its prompt included."""
     usage: Usage = EMPTY_USAGE
+    """The tokens of this run and of all runs inside it."""
+    charges: tuple[Charge, ...] = ()
+    """The same for each model call, from which `cost` is worked out."""
     run_id: str = ""
+    agent: str = ""
+    """The name of the agent that was in force at the end."""
+    empty_answer: bool = False
+    """Whether the run completed although the model's last answer was empty, even when asked for again."""
+    is_typed: bool = False
+    value: Any = None
+    """The validated answer, if `is_typed`. Read it through `output`."""
+    plan: Plan | None = None
+    """The to-do list of an agent that plans."""
     cancelled: Cancellation | None = None
     error: BaseException | None = None
     """The exception, if the status is "error"."""
@@ -52,7 +75,7 @@ class RunResult(Generic[OutputT]):
     """The field of `Limits` that was met, or "max_tokens"."""
     blocked: Deny | None = None
     pending: tuple[PendingCall, ...] = ()
-    """What a paused run waits for."""
+    """What a paused run waits for. It is also set if a guardrail blocked the decisions, since the pause stands."""
     checkpoint: str | None = None
     """What `Agent.resume` takes."""
     extras: dict[str, Any] = field(default_factory=dict)
@@ -60,20 +83,21 @@ class RunResult(Generic[OutputT]):
 
     @property
     def content(self) -> str:
-        """The last assistant text that this run committed, else ""."""
-        return next((m.text for m in reversed(self.new_messages) if m.role == "assistant" and m.text), "")
+        """The answer of a run that completed. For any other run, the last text that its assistant said, or ""."""
+        answers = (message.text for message in reversed(self.new_messages) if message.role == "assistant")
+        return "" if self.empty_answer else next(answers if self.status == "completed" else filter(None, answers), "")
 
     @property
     def output(self) -> OutputT:
         """The answer as the agent's `output_type`, else its text. Raises `RunError` unless the run completed."""
         self.raise_for_status()
-        output: OutputT = self.extras.get("output", self.content)
-        return output
+        return cast(OutputT, self.value if self.is_typed else self.content)
 
-    @property
-    def plan(self) -> Any:
-        """The to-do list of an agent that plans, else None."""
-        return self.extras.get("plan")
+    @cached_property
+    def cost(self) -> float | None:
+        """US dollars for this run and all runs inside it, or None if a model's price is not known."""
+        costs = [charge.cost() for charge in self.charges]
+        return None if None in costs else fsum(filter(None, costs))
 
     def raise_for_status(self) -> None:
         """Raise `RunError` unless the run completed."""

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypedDict, overload
+from typing import TYPE_CHECKING, Any, overload
 
-from agent_sync.agent import Agent
+from agent_sync.agent import Agent, AgentOptions
 from agent_sync.checks import check_count, listed
-from agent_sync.loop.limits import Limits
-from agent_sync.loop.plugin import Plugin
+from agent_sync.config import ModelOption
+from agent_sync.plugin import Plugin, ToolLike
 from agent_sync.plugins.compaction import Compaction
-from agent_sync.plugins.guardrails import Guardrail
 from agent_sync.plugins.handoffs import Handoffs
 from agent_sync.plugins.planning import Planning
 from agent_sync.plugins.skills import Skills
-from agent_sync.providers.model import Model
 from agent_sync.result import OutputT
-from agent_sync.tools.tool import Tool, ToolLike
+from agent_sync.tools.tool import Tool
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm, Unpack
@@ -25,7 +23,7 @@ if TYPE_CHECKING:
 Folder = str | os.PathLike[str]
 
 
-class SmartOptions(TypedDict, total=False):
+class SmartOptions(AgentOptions, total=False):
     """The keywords of `create_smart_agent`, but for `output_type`."""
 
     planning: bool
@@ -33,29 +31,22 @@ class SmartOptions(TypedDict, total=False):
     subagents: Iterable[Agent[Any] | Tool]
     handoffs: Iterable[Agent[Any]]
     skills: Folder | Iterable[Folder]
-    name: str
-    instructions: str | None
-    tools: Iterable[ToolLike]
-    limits: Limits | None
-    guardrails: Iterable[Guardrail]
-    plugins: Iterable[Plugin]
-    propagate: Iterable[type[BaseException]]
 
 
 @overload
 def create_smart_agent(
-    model: Model | str, *, output_type: None = None, **options: Unpack[SmartOptions]
+    model: ModelOption, *, output_type: None = None, **options: Unpack[SmartOptions]
 ) -> Agent[str]: ...
 
 
 @overload
 def create_smart_agent(
-    model: Model | str, *, output_type: TypeForm[OutputT], **options: Unpack[SmartOptions]
+    model: ModelOption, *, output_type: TypeForm[OutputT], **options: Unpack[SmartOptions]
 ) -> Agent[OutputT]: ...
 
 
 def create_smart_agent(
-    model: Model | str,
+    model: ModelOption,
     *,
     planning: bool = True,
     compact_at_tokens: int | None = 100_000,

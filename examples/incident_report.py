@@ -10,8 +10,8 @@ from collections import Counter
 from typing import Literal
 
 from agent_sync import Agent, Deny, Event, Limits, ModelRequest, create_smart_agent, tool
-from agent_sync.plugins.planning import PlanUpdated, plan_as_text
-from agent_sync.plugins.subagents import SubAgentEvent
+from agent_sync.events import PlanUpdated, SubAgentEvent
+from agent_sync.plugins.planning import plan_as_text
 from agent_sync.testing import Reply, ScriptedModel, call, say
 
 Service = Literal["web", "checkout", "search"]

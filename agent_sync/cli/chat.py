@@ -6,9 +6,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from agent_sync._loop.streams import EventStream
 from agent_sync.agent import Agent
 from agent_sync.events import MessageUpdate, Retrying, ToolExecutionEnd
-from agent_sync.loop.stream import EventStream
 from agent_sync.messages import Message
 from agent_sync.result import RunResult
 

@@ -8,6 +8,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
 
+from agent_sync._loop.driver import RunOptions, invoke
+from agent_sync._loop.state import RunState
+from agent_sync._loop.streams import EventStream, start
 from agent_sync.agent import Agent, History
 from agent_sync.checks import check_function, check_seconds
 from agent_sync.conversation.hold import Hold, Subscribers
@@ -18,11 +21,7 @@ from agent_sync.errors import ConversationConflictError
 from agent_sync.events import Event
 from agent_sync.history.reading import Prompt, read_messages
 from agent_sync.history.repair import repair
-from agent_sync.loop.background_stream import start
-from agent_sync.loop.driver import invoke
-from agent_sync.loop.entry import RunOptions
-from agent_sync.loop.run import Run
-from agent_sync.loop.stream import EventStream
+from agent_sync.history.stored import upgrade
 from agent_sync.messages import Message
 from agent_sync.result import OutputT, RunResult
 from agent_sync.stores.store import Store
@@ -54,7 +53,7 @@ class Conversation(Generic[OutputT]):
         self.agent = agent
         self.id = os.urandom(16).hex() if id is None else id
         check_id(self.id)
-        opening = repair(read_messages(messages, "messages"))
+        opening = upgrade(repair(read_messages(messages, "messages")), self.id)
         self._state = State(None if store is None else StoredTranscript(store, self.id))
         self._remarks = Remarks()
         self._subscribers: Subscribers = {}
@@ -77,7 +76,7 @@ class Conversation(Generic[OutputT]):
     @property
     def pending(self) -> tuple[PendingCall, ...]:
         """The calls that wait for `resume`. A new prompt abandons them."""
-        from agent_sync.loop.checkpoint import Checkpoint
+        from agent_sync._loop.pause import Checkpoint
 
         checkpoint = self.checkpoint
         return Checkpoint(checkpoint).pending if checkpoint else ()
@@ -124,20 +123,20 @@ class Conversation(Generic[OutputT]):
         return self._invoke(partial(self._resumed, decisions, options))
 
     def resume_stream(self, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]) -> EventStream[OutputT]:
-        """As `resume`, on the thread that iterates. This call uses up the pause, before the stream's first use."""
+        """As `resume`, on the thread that iterates. The pause is used up only once the run really goes on."""
         with self._setting_up():
             hold = self._resumed(decisions, options)
             stream = hold.stream()
             hold.take()
             return stream
 
-    def new_run(self, prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> Run:
+    def new_run(self, prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> RunState:
         """A run that has not begun, for code that drives the loop itself. The conversation is busy once it has."""
         with self._setting_up():
             return self._prompted(prompt, options).run
 
-    def resumed_run(self, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]) -> Run:
-        """As `new_run`, from the pause, which this call uses up. The conversation is busy until the run has ended."""
+    def resumed_run(self, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]) -> RunState:
+        """As `new_run`, from the pause. The conversation is busy until the run has ended."""
         with self._setting_up():
             hold = self._resumed(decisions, options)
             hold.take()
@@ -212,11 +211,11 @@ class Conversation(Generic[OutputT]):
             raise NotPausedError
         run = self.agent.resumed_run(checkpoint, decisions, **options)
         hold = self._hold_for(run)
-        hold.claim_pause()
+        self._state.touch()  # so that the slower of two resumes gets its conflict from the call
         self._hold = hold
         return hold
 
-    def _hold_for(self, run: Run) -> Hold:
+    def _hold_for(self, run: RunState) -> Hold:
         run.conversation_id = self.id
         return Hold(run, self._state, self._remarks, self._subscribers)
 

@@ -9,14 +9,15 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from agent_sync.cancellation.token import CancellationToken
+from agent_sync._loop.state import RunState
+from agent_sync._loop.streams import InlineStream, Stepper
+from agent_sync.cancellation.latch import Latch
 from agent_sync.conversation.remarks import Remarks
 from agent_sync.conversation.state import State, pause_of, shared_length
 from agent_sync.errors import ConversationBusyError, ConversationConflictError
 from agent_sync.events import AgentEnd, AgentStart, Event, MessageEnd
-from agent_sync.loop.inline_stream import InlineStream, Stepper
-from agent_sync.loop.plugin import Plugin
-from agent_sync.loop.run import Run
+from agent_sync.messages import Message
+from agent_sync.plugin import Plugin, Run
 from agent_sync.result import RunResult
 
 Subscribers = dict[object, Callable[[Event], object]]
@@ -27,20 +28,23 @@ _LOOK_SECONDS = 0.05
 class Hold(Plugin):
     """Saves each message before anyone hears of it, and ends a stream's run if its consumer will not."""
 
-    def __init__(self, run: Run, state: State, remarks: Remarks, subscribers: Subscribers) -> None:
+    hook_order = -1000
+
+    def __init__(self, run: RunState, state: State, remarks: Remarks, subscribers: Subscribers) -> None:
         self.run = run
         self._state, self._remarks, self._subscribers = state, remarks, subscribers
-        self._shared = shared_length(state.messages, run.messages)
+        self._transcript, self._shared = run.messages, shared_length(state.messages, run.messages)
         self._conflict: ConversationConflictError | None = None
         # A stream takes hold at its first use, unless another run has begun by then. `setdefault` settles that race.
         self._race: dict[str, bool] = {}
         self._stream: Callable[[], InlineStream[Any] | None] = lambda: None
         self._stepper: Stepper | None = None
         self._thread: int | None = None
-        self._announced = CancellationToken()  # as a latch, because its wait lets Ctrl-C through
+        self._announced = Latch()
         run.add_plugin(remarks)
         run.add_plugin(self)
-        run.listeners.append(self._announce)
+        run.callbacks.append(self._announce)
+        run.callbacks_need_deltas, run.on_resume = True, self._claim_pause
 
     @property
     def is_active(self) -> bool:
@@ -100,21 +104,23 @@ class Hold(Plugin):
 
     def release(self) -> None:
         """Wake those who wait."""
-        self._announced.cancel()
+        self._announced.set()
 
-    def claim_pause(self) -> None:
-        """Remove the pause and its "not carried out" results in one write, before any tool runs.
+    def _claim_pause(self, transcript: list[Message]) -> None:
+        """Remove the pause and its placeholders in one write, just before any tool runs.
 
         So only one resume passes, and a crash from here on reads as "outcome unknown".
         """
-        self._state.claim_pause(self.run.messages, self._shared)
-        self._shared = len(self.run.messages)
+        self._state.claim_pause(transcript, shared_length(self._state.messages, transcript))
+        self._transcript, self._shared = transcript, len(transcript)
 
     def on_event(self, run: Run, event: Event) -> None:
         if type(event) is MessageEnd:
             if event.committed and self._has_won and not self._conflict:
+                if run.messages is not self._transcript:  # it has been repaired, and not only added to
+                    self._transcript, self._shared = run.messages, shared_length(self._state.messages, run.messages)
                 try:
-                    self._state.update(run.messages, self._shared)
+                    self._state.update(run.messages, self._shared, self._state.pause if self._pause_stands else None)
                 except ConversationConflictError as conflict:
                     self._conflict = conflict
                     raise
@@ -132,13 +138,18 @@ class Hold(Plugin):
         if self._conflict:
             if result.error is not self._conflict:  # it came when the run was already ending
                 raise self._conflict
-        elif run.new_messages or run.resumed:
+        elif (run.new_messages or self.run.has_resumed) and not self._pause_stands:
             pause = None if result.checkpoint is None else pause_of(result.checkpoint)
             self._state.update(result.messages, shared_length(self._state.messages, result.messages), pause)
 
     @property
     def _has_won(self) -> bool:
         return self._race.get("won", False)
+
+    @property
+    def _pause_stands(self) -> bool:
+        """Whether the run is to resume a pause, and has not yet used it up."""
+        return self.run.checkpoint is not None and not self.run.has_resumed
 
     def _announce(self, event: Event) -> None:
         if self._subscribers and self._has_won:
@@ -148,5 +159,4 @@ class Hold(Plugin):
                 except BaseException as error:
                     self.run.fail(error)
         if type(event) is AgentEnd:
-            self.run.remove_plugin(self)  # or the pair, and the store with them, would wait for the collector
             self.release()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 
+from agent_sync._loop.state import RunState
 from agent_sync.history.reading import Prompt, read_prompt
-from agent_sync.loop.plugin import Plugin
-from agent_sync.loop.run import Run
 from agent_sync.messages import Message
+from agent_sync.plugin import Plugin, Run
 
 Queue = deque[list[Message]]
 
@@ -47,6 +47,7 @@ def read_remark(prompt: Prompt) -> list[Message]:
 def _deliver(run: Run, queue: Queue) -> None:
     run.token.raise_if_cancelled()
     messages = queue.popleft()
-    run.screen(messages)
+    assert isinstance(run, RunState)
+    run.guard("check_prompt", messages)
     for message in messages:
         run.commit(message)

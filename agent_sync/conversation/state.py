@@ -48,6 +48,11 @@ class State:
         self._change(messages, keep, pause, undo_on=ConversationConflictError)
         self.checkpoint()  # seals it
 
+    def touch(self) -> None:
+        """Write the same content again, which makes every other copy stale."""
+        self._is_saved = False
+        self.update(self.messages, len(self.messages), self.pause)
+
     def claim_pause(self, messages: list[Message], keep: int) -> None:
         """As `update`, but the pause stays unless the store says that it is this writer's."""
         self._change(messages, keep, None, undo_on=BaseException)

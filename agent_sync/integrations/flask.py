@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from agent_sync._loop.streams import EventStream
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.errors import missing_extra
 from agent_sync.integrations import wsgi
-from agent_sync.loop.stream import EventStream
 
 try:
     from flask import Response, request, stream_with_context

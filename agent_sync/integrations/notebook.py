@@ -5,11 +5,11 @@ from __future__ import annotations
 from time import monotonic
 from typing import Any
 
+from agent_sync._loop.streams import EventStream
 from agent_sync.display import transcript_html
 from agent_sync.errors import missing_extra
 from agent_sync.events import AgentEnd, Event, MessageEnd, MessageUpdate, ToolExecutionStart
 from agent_sync.jsontext import well_formed
-from agent_sync.loop.stream import EventStream
 from agent_sync.messages import AssistantMessage, Message
 
 try:

@@ -12,8 +12,7 @@ from weakref import WeakKeyDictionary
 from agent_sync import __version__
 from agent_sync.errors import missing_extra
 from agent_sync.jsontext import well_formed
-from agent_sync.plugins.trace_record import TraceRecord
-from agent_sync.plugins.trace_sinks import LiveSink
+from agent_sync.plugins.trace_sinks import LiveSink, TraceRecord
 
 try:
     from opentelemetry import trace

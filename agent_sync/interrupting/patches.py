@@ -70,7 +70,7 @@ PATCHES: dict[str, dict[str, Callable[..., Any] | None]] = {
         ),
     },
     "agent_sync.cancellation.inbox": {"Inbox: get": waits.get_from_inbox},
-    "agent_sync.loop.driver": {": drive finish": SHIELD},
+    "agent_sync._loop.driver": {": drive finish": SHIELD},
 }
 
 

@@ -3,31 +3,24 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError, create_model
 from pydantic_core import from_json
 
 from agent_sync.decisions import AskAgain
 from agent_sync.errors import OutputValidationError
-from agent_sync.events import Event, MessageEnd, MessageStart, MessageUpdate
-from agent_sync.loop.emitter import needs_no_deltas
-from agent_sync.loop.plugin import Plugin
-from agent_sync.loop.run import Run
+from agent_sync.events import Event, MessageStart, MessageUpdate, PartialOutput
+from agent_sync.jsontext import encode_json
 from agent_sync.messages import AssistantMessage
+from agent_sync.plugin import Plugin, Run
+from agent_sync.providers.model import ModelRequest
 from agent_sync.tools.signature import UntitledSchema, describe_problems, why_no_schema
 
 _LONGEST_ECHO = 4000
 _REPARSE_GROWTH = 64  # a partial answer is parsed again once it has grown by 1/64, which keeps the cost linear
-
-
-@dataclass(slots=True)
-class PartialOutput(Event):
-    """The typed answer so far, as plain JSON data. It is not validated, and its last string may be unfinished."""
-
-    type: ClassVar[str] = "partial_output"
-    value: Any
 
 
 @dataclass
@@ -40,6 +33,10 @@ class _Draft:
 
 class TypedOutput(Plugin):
     """Asks for `output_type`, validates the answer, and sends an invalid one back with the reason."""
+
+    hook_order = 100  # it validates the answer as other plugins have left it
+    needs_deltas = False
+    is_exclusive = True
 
     def __init__(self, output_type: Any) -> None:
         try:
@@ -56,17 +53,12 @@ class TypedOutput(Plugin):
             schema = self._envelope.json_schema(schema_generator=UntitledSchema)
         self._schema = schema
 
-    def session_start(self, run: Run) -> None:
-        run.output_schema = self._schema
+    def prepare_request(self, run: Run, request: ModelRequest) -> ModelRequest:
+        return replace(request, output_schema=self._schema)
 
-    @needs_no_deltas
     def on_event(self, run: Run, event: Event) -> None:
         if type(event) is MessageStart:
             run.state[self, "draft"] = _Draft()
-        elif type(event) is MessageEnd and (self, "valid") in run.state:
-            value = run.state.pop((self, "valid"))
-            if event.committed:  # not before: a guardrail may still block it
-                run.extras["output"] = value
         elif type(event) is MessageUpdate and event.text:
             self._extend(run, run.state.setdefault((self, "draft"), _Draft()), event.text)
 
@@ -77,9 +69,11 @@ class TypedOutput(Plugin):
         if message.stop_reason == "refusal":
             raise OutputValidationError("The model refused to answer.")
         try:
-            run.state[self, "valid"] = self.parse(message.text)
+            run.set_output(self.parse(message.text) if message.model else self.parse_result(message.text))
         except ValidationError as error:
             problems = describe_problems(error)
+            if not message.model:
+                raise OutputValidationError(f"A tool's final result is not of the output_type: {problems}") from error
             failures = run.state[self] = run.state.get(self, 0) + 1
             if failures > run.limits.max_output_retries:
                 raise OutputValidationError(
@@ -107,6 +101,15 @@ class TypedOutput(Plugin):
                     return self._adapter.validate_json(text)
             raise
 
+    def parse_result(self, text: str) -> Any:
+        """As `parse`, for a tool's final result. That has no envelope, and no quotes if it is a string."""
+        try:
+            return self._adapter.validate_json(text or "null")
+        except ValidationError:
+            with suppress(ValidationError):
+                return self._adapter.validate_json(encode_json(text))
+            raise
+
     def _extend(self, run: Run, draft: _Draft, text: str) -> None:
         draft.pieces.append(text)
         draft.length += len(text)
@@ -125,6 +128,20 @@ class TypedOutput(Plugin):
         if value != draft.value:
             draft.value = value
             run.emit(PartialOutput(value))
+
+
+def typed_output(output_type: Any) -> TypedOutput:
+    """The plugin for a type. An agent that is made for each request does not build the schema again."""
+    try:
+        hash(output_type)
+    except TypeError:
+        return TypedOutput(output_type)
+    return _cached(output_type, repr(output_type))
+
+
+@lru_cache(maxsize=128)
+def _cached(output_type: Any, spelling: str) -> TypedOutput:  # unions are equal in any order, but their schemas are not
+    return TypedOutput(output_type)
 
 
 def _unfenced(text: str) -> str:

@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal
 
 from agent_sync.errors import ToolError
-from agent_sync.events import Event
-from agent_sync.loop.plugin import Plugin
-from agent_sync.loop.run import Run
+from agent_sync.events import PlanUpdated
 from agent_sync.messages import Frozen, ToolCall, ToolResultMessage
+from agent_sync.plugin import Plugin, Run
 from agent_sync.plugins.past_calls import past_calls
+from agent_sync.result import Plan
 from agent_sync.tools.tool import Tool, tool
-
-Plan = list[dict[str, str]]
-
-
-@dataclass(slots=True)
-class PlanUpdated(Event):
-    """The model has written its plan: a list of dicts with `step` and `status`."""
-
-    type: ClassVar[str] = "plan_updated"
-    plan: Plan
 
 
 class Step(Frozen):
@@ -45,16 +34,18 @@ def update_plan(steps: list[Step]) -> str:
 class Planning(Plugin):
     """Gives the model `update_plan`. The plan is its last good call in the transcript, and is in `result.plan`."""
 
+    is_exclusive = True
+
     def extra_tools(self) -> list[Tool]:
         return [update_plan]
 
     def session_start(self, run: Run) -> None:
         plans = (_plan_in(call, result) for call, result in past_calls(run.messages))
-        run.extras["plan"] = next((plan for plan in plans if plan is not None), [])
+        run.plan = next((plan for plan in plans if plan is not None), [])
 
     def after_tool_call(self, run: Run, call: ToolCall, result: ToolResultMessage) -> None:
         if (plan := _plan_in(call, result)) is not None:
-            run.extras["plan"] = plan
+            run.plan = plan
             run.emit(PlanUpdated([dict(step) for step in plan]))
 
 

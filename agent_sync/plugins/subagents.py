@@ -6,39 +6,23 @@ import itertools
 import json
 import re
 import textwrap
-from collections.abc import Generator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any
 
+from agent_sync.children import child_steps
+from agent_sync.config import LoopConfig
 from agent_sync.decisions import Pause
-from agent_sync.errors import AbortError, ToolError
-from agent_sync.events import Event
+from agent_sync.errors import ToolError
+from agent_sync.events import AnyEvent, SubAgentEvent
 from agent_sync.log import log
-from agent_sync.loop.run import Run, current_run
-from agent_sync.plugins.child_runs import drive_child
+from agent_sync.plugin import Run
 from agent_sync.result import RunResult
 from agent_sync.tools.context import ToolContext
 from agent_sync.tools.signature import signature_of
 from agent_sync.tools.tool import Tool
 
-if TYPE_CHECKING:
-    from agent_sync.agent import Agent
-
 _LONGEST_ROLE = 300
-
-
-@dataclass(slots=True)
-class SubAgentEvent(Event):
-    """An event of a sub-agent at any depth. `call_id` is the call, in its parent's run, that started it."""
-
-    type: ClassVar[str] = "subagent_event"
-    run_id: str
-    parent_run_id: str
-    agent: str
-    call_id: str
-    event: Event
 
 
 def _delegate(task: str) -> None:
@@ -50,10 +34,10 @@ def _delegate(task: str) -> None:
 
 
 class SubAgentTool(Tool):
-    """What `Agent.as_tool` returns. `options` are those of any tool: `parallel`, `timeout` and `needs_approval`."""
+    """What `Agent.as_tool` returns. `options` are those of any tool."""
 
     def __init__(
-        self, agent: Agent[Any], *, name: str | None = None, description: str | None = None, **options: Any
+        self, agent: LoopConfig, *, name: str | None = None, description: str | None = None, **options: Any
     ) -> None:
         self.agent = agent
         self._signature = signature_of(_delegate, "delegate")
@@ -70,31 +54,27 @@ class SubAgentTool(Tool):
             raise ToolError("The task is blank; say what the agent should do.")
         return arguments
 
+    def inner_tools(self) -> Iterable[Tool]:
+        return self.agent.tools
+
     def steps(self, arguments: dict[str, Any], ctx: ToolContext) -> Generator[None, None, Any]:
-        parent = current_run.get()
-        if parent is None:
-            raise RuntimeError("A sub-agent tool runs only inside a run; call the agent's invoke() instead.")
-        child = self._child_of(parent, arguments["task"], ctx)
-        if parent.shows_deltas:  # not for nobody, and not past an output guardrail
-            child.outbox = partial(_forward, ctx, child.id, parent.id, child.name)
-        result = yield from drive_child(child, None if self.parallel else parent)
-        with suppress(AbortError):
-            child.check("tools")  # if its last call spent an ancestor's budget, its siblings stop now
-        return self._answer(result, ctx)
-
-    def _child_of(self, parent: Run, task: str, ctx: ToolContext) -> Run:
+        # Two children may use the same call id, but their parent's calls never do, so that goes in front.
+        prefix, resume = f"{ctx.call.id}.", None
         if ctx.resumed and ctx.resumed.saved:
-            decisions = {key.removeprefix(f"{ctx.call.id}."): value for key, value in ctx.resumed.decisions.items()}
-            child = self.agent.resumed_run(json.dumps(ctx.resumed.saved), decisions, context=ctx.context)
+            decisions = {key.removeprefix(prefix): value for key, value in ctx.resumed.decisions.items()}
+            resume = json.dumps(ctx.resumed.saved), decisions
         else:
-            self._admit(parent.payers)
-            child = self.agent.new_run(task, context=ctx.context)
-        parent.adopt(child)
-        return child
+            self._admit(list(_lineage(ctx.run)))
+        forward = partial(_forward, ctx)
+        result = yield from child_steps(ctx.run, self.agent, arguments["task"], resume=resume, on_event=forward)
+        if result.checkpoint:  # it has paused, or its guardrail has refused the decisions
+            pending = [ask.replace(id=prefix + ask.id, call_id=prefix + ask.call_id) for ask in result.pending]
+            raise Pause(pending, saved=json.loads(result.checkpoint))
+        return self._answer(result)
 
-    def _admit(self, ancestors: tuple[Run, ...]) -> None:
+    def _admit(self, ancestors: list[Run]) -> None:
         for depth, run in enumerate(ancestors, 1):
-            if run.config is self.agent.config:
+            if run.agent is self.agent:
                 raise ToolError(f"The agent {self.agent.name!r} cannot delegate to itself; do the task directly.")
             if (most := run.limits.max_subagent_depth) is not None and depth > most:
                 raise ToolError(f"The limit max_subagent_depth={most} was reached; do the task directly.")
@@ -104,44 +84,50 @@ class SubAgentTool(Tool):
             if (most := run.limits.max_subagents) is not None and number > most:
                 raise ToolError(f"The limit max_subagents={most} was reached; do the task directly.")
 
-    def _answer(self, result: RunResult[Any], ctx: ToolContext) -> Any:
-        if result.status == "completed":
+    def _answer(self, result: RunResult[Any]) -> Any:
+        """The loop adds which tools a child had run before it failed."""
+        if (fate := _fate(result)) is None:
             return result.output
-        if result.checkpoint:
-            # Two children may use the same id; their parent's calls never do.
-            pending = [
-                call.replace(id=f"{ctx.call.id}.{call.id}", call_id=f"{ctx.call.id}.{call.call_id}")
-                for call in result.pending
-            ]
-            raise Pause(pending, saved=json.loads(result.checkpoint))
-        if result.error:
+        if result.error is not None:
             log.error("Sub-agent %s failed", self.name, exc_info=result.error)
         said = "\n\n".join(m.text for m in result.new_messages if m.role == "assistant" and m.text)
-        raise ToolError(f"The agent {_fate(result)}." + (f" It had said:\n{said}" if said else ""))
+        raise ToolError(f"The agent {fate}." + (f" It had said:\n{said}" if said else ""))
 
 
-def _fate(result: RunResult[Any]) -> str:
-    if result.error:
+def _fate(result: RunResult[Any]) -> str | None:
+    """Why the child's answer is not to be trusted as whole, if it is not."""
+    if result.error is not None:
         return f"failed with {type(result.error).__name__}"  # the message may hold URLs and keys
     if result.limit:
         return f"met its {result.limit} limit"
     if result.blocked:
         return f"was blocked ({result.blocked.reason})"
-    timed_out = result.cancelled and result.cancelled.reason == "timeout"
-    return "timed out" if timed_out else "was stopped before it finished"
+    if result.cancelled:
+        return "timed out" if result.cancelled.reason == "timeout" else "was stopped before it finished"
+    if result.empty_answer:
+        return "ended with no answer"
+    last = next(message for message in reversed(result.new_messages) if message.role == "assistant")
+    return "refused, or was cut short by its provider's filter" if last.stop_reason == "refusal" else None
 
 
-def _forward(ctx: ToolContext, run_id: str, parent_run_id: str, agent: str, event: Event) -> None:
+def _lineage(run: Run | None) -> Iterator[Run]:
+    while run:
+        yield run
+        run = run.parent
+
+
+def _forward(ctx: ToolContext, child: Run, event: AnyEvent) -> None:
     is_marked = type(event) is SubAgentEvent
-    ctx.emit(event if is_marked else SubAgentEvent(run_id, parent_run_id, agent, ctx.call.id, event))
+    ctx.emit(event if is_marked else SubAgentEvent(child.id, ctx.run.id, child.name, ctx.call.id, event))
 
 
-def tool_name_for(agent: Agent[Any]) -> str:
+def tool_name_for(agent: LoopConfig) -> str:
     """An agent's name, with underscores for its spaces."""
     return re.sub(r"\s+", "_", agent.name.strip())
 
 
-def introduce(agent: Agent[Any]) -> str:
+def introduce(agent: LoopConfig) -> str:
     """An agent as another's model is told of it: its name, and how its instructions begin."""
-    role = textwrap.shorten((agent.instructions or "")[: 2 * _LONGEST_ROLE], _LONGEST_ROLE, placeholder=" ...")
+    instructions = agent.instructions if isinstance(agent.instructions, str) else ""  # a function needs a run
+    role = textwrap.shorten(instructions[: 2 * _LONGEST_ROLE], _LONGEST_ROLE, placeholder=" ...")
     return f"the agent {agent.name!r}." + (f" Its instructions: {role}" if role else "")

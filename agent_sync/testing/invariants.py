@@ -47,8 +47,9 @@ def _check_balance(events: Sequence[Event], result: RunResult[Any]) -> None:
             require(depth[kind] in (0, 1) or (depth[kind] > 1 and kind == "tool_execution"), f"{name} is out of place")
     require(not +depth, f"every start must have its end, but {list(+depth)} did not")
     if result.status in ("cancelled", "error"):
-        last = next(event for event in reversed(events) if isinstance(event, MessageEnd))
-        require(last.message == result.failure, "the last message must be result.failure")
+        ends = [event.message for event in events if isinstance(event, MessageEnd)]
+        last = next(message for message in reversed(ends) if message.role == "assistant")
+        require(last == result.failure, "the assistant's last message must be result.failure")
 
 
 def _check_text(events: Sequence[Event]) -> None:

@@ -8,17 +8,16 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, Literal
 
+from agent_sync._loop.driver import invoke
+from agent_sync._loop.state import RunState
+from agent_sync._loop.streams import InlineStream, start
 from agent_sync.agent import Agent
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.errors import RunError
 from agent_sync.events import AgentEnd, Event
 from agent_sync.history.reading import Prompt
-from agent_sync.loop.background_stream import start
-from agent_sync.loop.driver import invoke
-from agent_sync.loop.inline_stream import InlineStream
-from agent_sync.loop.plugin import Plugin
-from agent_sync.loop.run import Run
 from agent_sync.messages import ToolCall
+from agent_sync.plugin import Plugin, Run
 from agent_sync.result import RunResult
 from agent_sync.testing.invariants import BrokenPromiseError, check_run, require
 from agent_sync.testing.script import NO_REPLY_LEFT
@@ -69,7 +68,7 @@ def sweep(
     Returns the trials, for checks of your own.
     """
 
-    def make_run(token: CancellationToken) -> Run:
+    def make_run(token: CancellationToken) -> RunState:
         return make_agent().new_run(prompt, context=context, cancellation_token=token)
 
     done = list(trials(make_run, faults, entries))
@@ -79,7 +78,7 @@ def sweep(
 
 
 def trials(
-    make_run: Callable[[CancellationToken], Run],
+    make_run: Callable[[CancellationToken], RunState],
     faults: Iterable[Fault | Callable[[], object]] = FAULTS,
     entries: Iterable[Entry] = ENTRIES,
 ) -> Iterator[Trial]:
@@ -100,7 +99,7 @@ def trials(
                     break
 
 
-def _try(trial: Trial, make_run: Callable[[CancellationToken], Run]) -> None:
+def _try(trial: Trial, make_run: Callable[[CancellationToken], RunState]) -> None:
     token = CancellationToken()
     run, injector = make_run(token), _Injector(trial, token)
     run.add_plugin(injector)
@@ -121,6 +120,8 @@ def _try(trial: Trial, make_run: Callable[[CancellationToken], Run]) -> None:
 
 
 class _Injector(Plugin):
+    hook_order = -2000
+
     def __init__(self, trial: Trial, token: CancellationToken) -> None:
         self._trial, self._token = trial, token
         self._has_stopped = False
@@ -145,8 +146,8 @@ class _Injector(Plugin):
 
     def around_tool(self, run: Run, call: ToolCall) -> AbstractContextManager[object]:
         self.ran.append(call.id)
-        tool = run.find_tool(call.name)
-        if self._has_stopped and tool and not tool.parallel:  # a worker may have been on its way already
+        tool = next((tool for tool in run.tools if tool.name == call.name), None)
+        if self._has_stopped and not getattr(tool, "parallel", True):  # a worker may have been on its way already
             self.late.append("tool")
         return nullcontext()
 

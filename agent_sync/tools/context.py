@@ -1,22 +1,67 @@
-"""What a running tool can reach."""
+"""What a running tool can reach, and what it can give back."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic
+
+from pydantic_core import to_jsonable_python
 
 from agent_sync.cancellation.token import CancellationToken
+from agent_sync.checks import check_text
 from agent_sync.decisions import Pause, PendingCall, Resumption
 from agent_sync.events import Event, ToolExecutionUpdate
 from agent_sync.messages import ToolCall
+from agent_sync.plugin import Run
 
 if TYPE_CHECKING:
     import requests
+    from typing_extensions import TypeVar
+
+    ContextT = TypeVar("ContextT", default=Any)
+else:
+    from typing import TypeVar
+
+    ContextT = TypeVar("ContextT")
 
 
-class ToolContext:
-    """Annotate a tool's parameter with this type to get one. The model does not see that parameter."""
+@dataclass(frozen=True)
+class ToolResult:
+    """What a tool returns when its result is for the application too, or is the run's answer.
+
+        def find_orders(customer: str) -> ToolResult:
+            rows = search(customer)
+            return ToolResult(f"{len(rows)} orders found.", data={"rows": rows})
+
+    Args:
+        value: What the model sees. It is anything that a tool can return.
+        data: JSON for your application. It is `message.data`, is stored and streamed, and never goes to a model.
+        final: If true, the run completes after this turn with `value` as its answer, and no further model call.
+    """
+
+    value: Any
+    _: KW_ONLY
+    data: Any = None
+    final: bool = False
+
+    def __post_init__(self) -> None:
+        if self.data is not None:  # the tool has acted by now, so a value that JSON lacks becomes text, not an error
+            plain = to_jsonable_python(self.data, fallback=str, bytes_mode="base64", inf_nan_mode="null")
+            object.__setattr__(self, "data", plain)
+
+
+class ToolContext(Generic[ContextT]):
+    """A tool's way to its run. Annotate a parameter with this type to get one; the model does not see that parameter.
+
+        def my_orders(ctx: ToolContext[User]) -> list[str]:
+            return orders_of(ctx.context.id)
+
+        agent.invoke("What have I ordered?", context=user)
+
+    The type in brackets is that of `ctx.context`, and may be left out.
+    """
 
     def __init__(
         self,
@@ -25,11 +70,12 @@ class ToolContext:
         context: Any = None,
         emit: Callable[[Event], object] = lambda event: None,
         resumed: Resumption | None = None,
+        run: Run | None = None,
     ) -> None:
         self.call = call
         self.token = token
-        """Cancelled with the run, or by the tool's own timeout."""
-        self.context = context
+        """It is cancelled with the run, or by the tool's timeout. Its timeout and listeners end with the call."""
+        self.context: ContextT = context
         """The run's `context=`."""
         self.emit = emit
         """Adds an event to the run's stream, from any thread."""
@@ -37,23 +83,47 @@ class ToolContext:
         """Set if this call had paused the run."""
         self.unanswered: Pause | None = None
         """Set by `ask`, so that the run pauses even if the tool catches every exception."""
-        self._questions_asked = 0
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        """The run that called the tool, for `ctx.run.cancel()`, `ctx.run.stop_after_turn()` and the like."""
+        if self._run is None:
+            raise RuntimeError("This ToolContext was made outside a run, so it has none.")
+        return self._run
 
     def progress(self, message: str = "", **detail: Any) -> None:
         """Report progress, as a `tool_execution_update` event and to `on_progress`."""
         self.emit(ToolExecutionUpdate(self.call, message, detail))
 
     def ask(self, question: str) -> str:
-        """Pause the run until a person answers. On resume the tool starts again from its top, so ask before acting."""
-        answers = list(self.resumed.saved or ()) if self.resumed else []
-        decision = self.resumed.decisions.get(self.call.id) if self.resumed else None
-        if isinstance(decision, str):
-            answers.append(decision)
-        self._questions_asked += 1
-        if self._questions_asked > len(answers):
-            self.unanswered = Pause([PendingCall(**vars(self.call), question=question, call_id=self.call.id)], answers)
-            raise Pause(self.unanswered.pending, answers)
-        return str(answers[self._questions_asked - 1])
+        """Pause the run until a person answers, and return the answer.
+
+        On resume the tool starts again from its top, so ask before you act. An answer is given only to a question with
+        the same words; if the question has changed by then, it is asked again.
+        """
+        check_text("question", question)
+        for place, (asked, answer) in enumerate(self._unused_answers):
+            if asked in (question, None):
+                del self._unused_answers[place]
+                return str(answer)
+        saved = [*self._answers, [question, None]]
+        self.unanswered = self.unanswered or Pause([PendingCall(**vars(self.call), question=question)], saved)
+        raise Pause(self.unanswered.pending, self.unanswered.saved)
+
+    @cached_property
+    def _answers(self) -> list[list[str | None]]:
+        """Each question with its answer. A version 1 checkpoint has only the answers, so its questions are None."""
+        if self.resumed is None:
+            return []
+        pairs = [[None, each] if isinstance(each, str) else list(each) for each in self.resumed.saved or ()]
+        question = pairs.pop()[0] if pairs and pairs[-1][1] is None else None
+        decision = self.resumed.decisions.get(self.call.id)
+        return [*pairs, [question, decision]] if isinstance(decision, str) else pairs
+
+    @cached_property
+    def _unused_answers(self) -> list[list[str | None]]:
+        return list(self._answers)
 
     @cached_property
     def http(self) -> requests.Session:

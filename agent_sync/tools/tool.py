@@ -9,8 +9,9 @@ import re
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from agent_sync.checks import check_seconds, listed
+from agent_sync.checks import check_function, check_seconds, listed
 from agent_sync.messages import ToolCall
+from agent_sync.plugin import Run, ToolLike
 from agent_sync.tools.context import ToolContext
 
 P = ParamSpec("P")
@@ -18,10 +19,24 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 
 Approval = bool | Callable[[ToolCall], bool]
+Enabled = bool | Callable[[Run], object]
+
+_OPTIONS = ("parallel", "timeout", "needs_approval", "enabled")
 
 
 class Tool:
-    """Something that a model can call. Subclass it for a tool whose schema does not come from a function."""
+    """Something that a model can call. Most tools are plain functions; see `tool`.
+
+    Subclass this for a tool whose schema does not come from a function, and override `execute`:
+
+        class Lookup(Tool):
+            def execute(self, arguments, ctx):
+                return table[arguments["key"]]
+
+        lookup = Lookup("lookup", "Find a value.", {"type": "object", "properties": {"key": {"type": "string"}}})
+
+    `parameters` is the JSON Schema of an object. The other options are those of `tool`.
+    """
 
     def __init__(
         self,
@@ -32,6 +47,7 @@ class Tool:
         parallel: bool = False,
         timeout: float | None = None,
         needs_approval: Approval = False,
+        enabled: Enabled = True,
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name):
             raise ValueError(
@@ -40,8 +56,13 @@ class Tool:
         check_seconds("timeout", timeout)
         if not (isinstance(needs_approval, bool) or callable(needs_approval)):
             raise TypeError(f"needs_approval must be a bool or a function of the call, not {needs_approval!r}.")
+        if not isinstance(enabled, bool):
+            check_function("enabled", enabled, arguments=("run",))
+        if not isinstance(needs_approval, bool):
+            check_function("needs_approval", needs_approval)
         self.name, self.description, self.parameters = name, description, parameters
         self.parallel, self.timeout, self.needs_approval = parallel, timeout, needs_approval
+        self.enabled = enabled
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments that `execute` will get. Raise `ToolError` to send the call back to the model."""
@@ -55,6 +76,10 @@ class Tool:
         """`execute`, for a tool that yields now and then so that a `stream` can pass on its events meanwhile."""
         return self.execute(arguments, ctx)
         yield
+
+    def inner_tools(self) -> Iterable[Tool]:
+        """The tools of an agent that this tool leads to, so that a decision on one of their calls can be checked."""
+        return ()
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
@@ -76,7 +101,7 @@ class FunctionTool(Tool, Generic[P, R]):
                 name = name or inner.name
             if named.__doc__ == inner.__doc__:
                 description = description or inner.description
-            options = {key: getattr(inner, key) for key in ("parallel", "timeout", "needs_approval")} | options
+            options = {key: getattr(inner, key) for key in _OPTIONS} | options
         name = name or getattr(named, "__name__", type(named).__name__)
         functools.update_wrapper(self, function, updated=())
         self.function = function
@@ -127,9 +152,6 @@ def _tool_within(function: Any) -> Tool | None:
     return function
 
 
-ToolLike = Tool | Callable[..., Any]
-
-
 @overload
 def tool(
     function: Callable[P, R],
@@ -140,6 +162,7 @@ def tool(
     parallel: bool = False,
     timeout: float | None = None,
     needs_approval: Approval = False,
+    enabled: Enabled = True,
 ) -> FunctionTool[P, R]: ...
 
 
@@ -151,14 +174,27 @@ def tool(
     parallel: bool = False,
     timeout: float | None = None,
     needs_approval: Approval = False,
+    enabled: Enabled = True,
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 
 
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Make a tool of a typed function; its schema comes from the signature and the docstring.
+    """Make a tool of a typed function, with options. Without options, an agent takes the plain function too.
 
-    `parallel` moves it to a worker thread. `timeout` cancels its `ctx.token`, not the run. `needs_approval`,
-    a bool or a function of the call, pauses the run for a person's decision.
+        @tool(needs_approval=True, enabled=lambda run: run.context.is_staff)
+        def refund(order: int, amount: Decimal) -> str:
+            "Refund part of an order."
+
+    The schema comes from the signature, and the descriptions from the docstring. The result is still callable.
+
+    Args:
+        name: What the model calls it, in place of the function's name.
+        description: What the model is told, in place of the docstring.
+        parallel: Run it on a worker thread, beside neighbouring calls that are parallel too.
+        timeout: Seconds after which its `ctx.token` is cancelled. The run goes on.
+        needs_approval: Pause the run for a person's decision. It is a bool, or a function of the call.
+        enabled: Whether it is offered and may run. It is a bool, or a function of the run, which is asked before
+            each model call and again before the tool runs.
     """
     return functools.partial(FunctionTool, **options) if function is None else FunctionTool(function, **options)
 
@@ -167,7 +203,7 @@ def as_tools(items: Iterable[ToolLike]) -> tuple[Tool, ...]:
     """Tools from tools and plain functions, with no name used twice."""
     tools: dict[str, Tool] = {}
     for item in listed("tools", items):
-        made = item if isinstance(item, Tool) else FunctionTool(item)
+        made = item if isinstance(item, Tool) else FunctionTool(item)  # type: ignore[arg-type]  # it checks
         if isinstance(made, FunctionTool) and made.lacks_instance:
             raise TypeError(f"{made.name} is a method; take it from an instance, not from its class.")
         if made.name in tools:

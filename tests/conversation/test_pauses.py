@@ -49,7 +49,7 @@ def tools(ran):
 @pytest.fixture
 def approval(server, open_chat, tools):
     """The decisions for a conversation that has paused."""
-    server.script(say(calls=[("refund", {"amount": 5}), ("mail", {})]), lambda request: "Done")
+    server.script(say(calls=[("mail", {}), ("refund", {"amount": 5})]), lambda request: "Done")
     (pending,) = open_chat(tools=tools).stream("Go").result().pending
     return {pending.id: True}
 
@@ -60,7 +60,7 @@ def test_a_pause_is_resumed_by_another_copy(open_chat, tools, ran, approval, res
     assert [(each.name, each.arguments) for each in chat.pending] == [("refund", {"amount": 5})]
     result = resume(chat, approval, on_event=events.append)
     check_run(events, result)
-    assert ran == ["mail", 5] and texts(result.messages) == ["Go", "", "refunded", "sent", "Done"]
+    assert ran == ["mail", 5] and texts(result.messages) == ["Go", "", "sent", "refunded", "Done"]
     assert open_chat().messages == chat.messages == result.messages
     assert chat.pending == open_chat().pending == ()
 
@@ -102,7 +102,7 @@ def test_a_wrong_decision_leaves_the_pause(open_chat, tools, ran, approval):
             chat.resume(wrong)
     assert open_chat().pending and not chat.is_running
     chat.resume(dict.fromkeys(approval, Deny("Too much.")))
-    assert ran == ["mail"] and "Too much." in open_chat().messages[2].text
+    assert ran == ["mail"] and "Too much." in open_chat().messages[3].text
 
 
 def test_a_new_prompt_abandons_the_pause_unless_it_is_blocked(open_chat, tools, ran, approval):
@@ -116,11 +116,11 @@ def test_a_new_prompt_abandons_the_pause_unless_it_is_blocked(open_chat, tools, 
     assert ran == ["mail"]
 
 
-def test_a_resumed_stream_that_is_dropped_records_that_the_tool_did_not_run(open_chat, tools, ran, approval):
+def test_a_resumed_stream_that_is_dropped_unread_leaves_the_pause(open_chat, tools, ran, approval):
     chat = open_chat(tools=tools)
     chat.resume_stream(approval)
     assert not chat.is_running and ran == ["mail"]
-    assert "did not run" in open_chat().messages[2].text
+    assert open_chat(tools=tools).resume(approval).content == "Done" and ran == ["mail", 5]
 
 
 @pytest.mark.parametrize("lands", [False, True])
@@ -181,12 +181,12 @@ def test_masking_arguments_for_display_does_not_change_what_is_approved(server, 
     assert chat.resume({pending.id: True}).new_messages[0].text == "4242"
 
 
-def test_an_interrupt_just_after_the_pause_is_claimed_leaves_the_transcript_sendable(monkeypatch):
+def test_an_interrupt_before_the_resumed_run_begins_leaves_the_pause(monkeypatch):
     agent = Agent(ScriptedModel(call("pay"), "Hello"), tools=[tool(lambda: None, name="pay", needs_approval=True)])
     chat = Conversation(agent, store=(store := MemoryStore()))
     decisions = {chat.prompt("Go").pending[0].id: True}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("agent_sync.conversation.hold.Hold.take", raises(KeyboardInterrupt()))
         chat.resume(decisions)
-    assert chat.messages[-1].text.startswith("Outcome unknown")
+    assert chat.pending and not chat.is_running
     assert chat.prompt("Hi").messages == Conversation(agent, store=store, id=chat.id).messages

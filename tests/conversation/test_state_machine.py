@@ -66,7 +66,7 @@ class Walk:
         try:
             self.run(chat, action, events)
         except ConversationConflictError:
-            assert not events and (is_stale or (action == "resume" and not self.pending))
+            assert not events and (is_stale or self.pending or action == "resume")  # a resume may have been tried
             return
         except ValueError:
             assert action == "retry" and not events

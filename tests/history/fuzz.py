@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent_sync import dump_messages, load_messages
+from agent_sync._loop.pause import Checkpoint
 from agent_sync.history.repair import repair
-from agent_sync.loop.checkpoint import Checkpoint
 from agent_sync.testing import check_transcript
 from tests.providers.fuzz import mutate
 

@@ -21,7 +21,7 @@ from agent_sync.testing.invariants import check_run
 from tests.support import hooks, python, results, texts
 
 SAMPLE = (Path(__file__).parents[1] / "samples" / "checkpoint-v1.json").read_text()
-BOTH = say(calls=[("refund", {"amount": 500}), ("refund", {"amount": 5})])
+BOTH = say(calls=[("refund", {"amount": 5}), ("refund", {"amount": 500})])
 
 
 def clerk(*replies, **options):
@@ -38,7 +38,7 @@ def clerk(*replies, **options):
 @pytest.mark.parametrize(
     ("decision", "text"), [(True, "refunded 500"), (Deny("Too much."), "Too much."), (False, "The user declined.")]
 )
-def test_free_calls_run_first_and_each_call_runs_at_most_once(decision, text):
+def test_earlier_calls_run_first_and_each_call_runs_at_most_once(decision, text):
     agent, ran = clerk(BOTH, "Done.")
     run = agent.stream("Go")
     check_run(list(run), paused := run.result())
@@ -92,12 +92,12 @@ def test_a_checkpoint_that_cannot_be_opened_says_why(change, complaint):
         clerk()[0].resume(json.dumps(json.loads(SAMPLE) | change), {})
 
 
-def test_a_resume_that_is_cancelled_runs_nothing_and_stays_sendable():
+def test_a_resume_that_is_cancelled_runs_nothing_and_leaves_the_pause():
     agent, ran = clerk(BOTH)
     paused, token = agent.invoke("Go"), CancellationToken(timeout=0)
     run = agent.resume_stream(paused.checkpoint, {paused.pending[0].id: True}, cancellation_token=token)
     check_run(list(run), run.result())
-    assert ran == [5] and "did not run" in run.result().new_messages[0].text
+    assert ran == [5] and run.result().messages == paused.messages
 
 
 def test_limits_hold_across_a_pause():
@@ -147,7 +147,7 @@ def test_a_log_of_new_messages_keeps_the_real_result_of_a_paused_call():
     agent, _ = clerk(BOTH, "Done.", "Fine.")
     paused = agent.invoke("Go")
     log = paused.new_messages + agent.resume(paused.checkpoint, {paused.pending[0].id: True}).new_messages
-    assert texts(results(agent.invoke("Well?", history=log))) == ["refunded 500", "refunded 5"]
+    assert texts(results(agent.invoke("Well?", history=log))) == ["refunded 5", "refunded 500"]
 
 
 def test_a_plugins_pause_can_be_approved():
@@ -176,9 +176,11 @@ def test_a_tool_that_catches_everything_still_pauses_for_its_question():
 def test_a_cancelled_run_leaves_no_question_waiting():
     token = CancellationToken()
 
+    @tool(parallel=True)
     def ask(ctx: ToolContext) -> str:
         return ctx.ask("Which?")
 
+    @tool(parallel=True)
     def stop() -> None:
         token.cancel()
 
@@ -192,7 +194,13 @@ def test_a_sub_agent_that_acted_before_its_pause_is_never_said_not_to_have_run()
     agent = Agent(ScriptedModel(call("agent", task="Refund")), tools=[child.as_tool()])
     paused = agent.invoke("Go")
     assert ran == [5] and "part of its work may be done" in results(paused)[0].text
-    cancelled = agent.resume(paused.checkpoint, {paused.pending[0].id: True}, cancellation_token=lambda: True)
+    token = CancellationToken()
+
+    def stop(event):
+        if event.type == "tool_execution_start":
+            token.cancel()
+
+    cancelled = agent.resume(paused.checkpoint, {paused.pending[0].id: True}, cancellation_token=token, on_event=stop)
     assert results(cancelled)[0].text.startswith("Outcome unknown")
 
 

@@ -28,6 +28,8 @@ from agent_sync.testing import ScriptedModel, call, refuse, say
 from agent_sync.testing.invariants import check_run
 from tests.support import HI, hooks, raises, results, roles, texts
 
+CANNOT_FAIL_IT = ("session_end", "extra_tools", "child_start")
+
 
 def ping() -> str:
     return "pong"
@@ -88,7 +90,7 @@ def test_a_cut_answer_with_no_text_leaves_nothing(reply):
 
 @pytest.mark.parametrize(
     "hook",
-    [name for name in vars(Plugin) if name[0] != "_" and name not in ("session_end", "extra_tools", "child_start")],
+    [name for name, member in vars(Plugin).items() if callable(member) and name not in CANNOT_FAIL_IT],
 )
 def test_any_hook_that_raises_fails_the_run_with_that_error(hook):
     error, ends = OSError("boom"), []
@@ -170,7 +172,7 @@ def test_at_the_turn_cap_tools_are_forbidden_and_the_run_can_be_continued():
         30,
     )
     assert [(r.allow_tools, len(r.tools)) for r in model.requests] == [(True, 1), (True, 1), (False, 1)]
-    assert agent_loop_continue(result.messages, agent.config).result().content == "Done."
+    assert agent_loop_continue(result.messages, agent).result().content == "Done."
 
 
 def test_asking_again_for_ever_meets_the_turn_cap():
@@ -231,7 +233,7 @@ def test_cost_is_a_budget_and_an_unknown_price_is_an_error(server):
         (lambda agent: Agent(agent.model, plugins=[hooks(on_event=asyncio.sleep)]), "on_event is async"),
         (lambda agent: agent.stream("Hi", token=None), "cancellation_token"),
         (lambda agent: setattr(agent, "model", None), "immutable"),
-        (lambda agent: agent_loop(HI, [], agent), "LoopConfig"),
+        (lambda agent: agent_loop(HI, [], agent.model), "LoopConfig"),
         (lambda agent: Agent("gpt-5"), "provider:model"),
         (lambda agent: Agent(agent.model, api_key="k"), "create_provider"),
         (lambda agent: Agent("http://localhost/v1"), "base_url"),

@@ -98,6 +98,7 @@ def test_after_a_cancel_each_call_gets_a_true_result():
         ctx.token.wait()
         ctx.token.raise_if_cancelled()
 
+    @tool(parallel=True)
     def deaf() -> str:
         started.wait()
         token.cancel()
@@ -269,7 +270,7 @@ def test_a_tool_that_began_before_an_interrupt_is_never_said_not_to_have_run(mon
         began.set()
         release.wait(PATIENCE)
 
-    monkeypatch.setattr("agent_sync.loop.tool_batch.spawn", interrupted_spawn)
+    monkeypatch.setattr("agent_sync._loop.tools.spawn", interrupted_spawn)
     with pytest.raises(KeyboardInterrupt) as caught:
         Agent(ScriptedModel(call("pay")), tools=[pay]).invoke("Go")
     release.set()

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from agent_sync import Agent, CancellationToken, RunError, TextDelta, ToolCallDelta, Tracing, output_guardrail
-from agent_sync.loop.driver import drive
+from agent_sync._loop.driver import drive
 from agent_sync.testing import ScriptedModel, refuse, say
 from tests.support import PATIENCE
 

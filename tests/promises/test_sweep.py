@@ -154,7 +154,7 @@ def test_users_can_sweep_their_own_agents():
     ("plugin", "complaint"),
     [
         (hooks(prepare_next_turn=lambda run: run.messages.pop()), "one result"),
-        (hooks(before_tool_call=lambda run, call: run.commit(run.messages[0])), "straight after"),
+        (hooks(before_tool_call=lambda run, call: run.messages.append(run.messages[0])), "straight after"),
         (hooks(session_start=lambda run: run.emit(type("E", (), {"type": "turn_start"})())), "turn_start|its end"),
     ],
 )

@@ -5,10 +5,10 @@ import pytest
 pytest.importorskip("celery")
 
 from agent_sync import Agent, ToolContext, create_smart_agent, tool
+from agent_sync._loop.driver import drive, finish
 from agent_sync.integrations.celery.channel import lost
 from agent_sync.integrations.celery.mirror import Mirror
 from agent_sync.integrations.celery.wire import dump_event, load_event
-from agent_sync.loop.driver import drive, finish
 from agent_sync.testing import ScriptedModel, call, say
 from agent_sync.testing.invariants import check_run
 from tests.support import HI

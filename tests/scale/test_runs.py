@@ -160,8 +160,8 @@ def test_a_pause_is_resumed_once_however_many_try(cluster, server, desk):
 
     with ThreadPoolExecutor(4) as pool:
         (run,) = filter(None, pool.map(resume, ["", "", " ", "\n"]))
-    assert texts(read_to_end(run).new_messages) == ["refunded", "No.", "Done."]
-    assert desk.lines() == ["charge", "refund 5"]
+    assert texts(read_to_end(run).new_messages) == ["refunded", "charged", "No.", "Done."]
+    assert desk.lines() == ["refund 5", "charge"]
 
 
 def test_a_browser_that_reconnects_to_another_process_misses_and_repeats_nothing(cluster, server, desk):

@@ -48,7 +48,11 @@ END = (
 
 def test_the_samples():
     order = Order.load(ORDER)
-    assert (order.decisions["b"], order.context, order.dump()) == (Deny("No."), {"user": 7}, ORDER)
+    assert (order.decisions["b"], order.context, order.dump()) == (
+        Deny("No."),
+        {"user": 7},
+        ORDER.replace(":1,", ":2,"),
+    )
     assert (load_event(DELTA), dump_event(MessageUpdate("Hel"))) == (MessageUpdate("Hel"), DELTA)
     result = load_event(END).result
     assert (result.messages, result.usage.input_tokens) == ([UserMessage(text="Hi")], 3)
@@ -56,8 +60,8 @@ def test_the_samples():
 
 
 def test_a_newer_version_is_refused_by_name():
-    with pytest.raises(StoredDataError, match="version 2 is newer"):
-        Order.load(ORDER.replace('"version":1', '"version":2'))
+    with pytest.raises(StoredDataError, match="version 3 is newer"):
+        Order.load(ORDER.replace('"version":1', '"version":3'))
 
 
 def test_a_newer_workers_field_is_passed_over():
@@ -137,8 +141,7 @@ def test_the_output_has_the_type_of_the_agent_that_took_over():
     counter = Agent(ScriptedModel('{"value": [1]}'), name="counter", output_type=set[int])
     agent = Agent(ScriptedModel(call("transfer_to_counter")), output_type=bool, plugins=[Handoffs(counter)])
     result = load_event(dump_event(AgentEnd(agent.invoke("Count")))).result
-    restore_output(result, agent.config)
-    assert result.output == {1}
+    assert restore_output(result, agent).output == {1}
 
 
 def test_a_missing_extra_is_named():

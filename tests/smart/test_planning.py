@@ -27,7 +27,7 @@ def test_a_bad_update_leaves_the_plan_now_and_after_saving():
 
 
 def test_the_plan_survives_a_pause():
-    asks = say(calls=[("refund", {"order": "A"}), ("update_plan", {"steps": PLAN})])
+    asks = say(calls=[("update_plan", {"steps": PLAN}), ("refund", {"order": "A"})])
     paused = create_smart_agent(ScriptedModel(asks), tools=[refund]).invoke("Go")
     fresh = create_smart_agent(ScriptedModel("Done."), tools=[refund])
     assert paused.plan == fresh.resume(paused.checkpoint, {paused.pending[0].id: True}).plan == PLAN

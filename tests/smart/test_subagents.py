@@ -123,7 +123,7 @@ def test_a_cancel_hangs_up_streaming_children_and_does_not_wait_for_a_stuck_one(
     release.set()
     first, second, third = results(result)
     assert result.status == "cancelled" and is_sendable(result.messages) and result.usage.estimated
-    assert first.is_error and first.text == second.text and first.text.endswith("It had said:\nHalf")
+    assert first.is_error and first.text == second.text and "It had said:\nHalf" in first.text
     assert third.text.startswith("Outcome unknown")
     assert all(r.hung_up.wait(5) for r in server.requests if "task 2" not in str(r.body))
 
@@ -188,7 +188,10 @@ def test_a_child_that_does_not_complete_is_an_error_result(child, text):
 def test_a_timeout_stops_the_child_and_not_the_parent():
     slow = SubAgentTool(helper(say(end="stall")), timeout=0.05)
     result = Agent(ScriptedModel(call("helper", task="x"), "Done."), tools=[slow]).invoke("Go")
-    assert (result.content, results(result)[0].text) == ("Done.", "The agent timed out.")
+    assert (result.content, results(result)[0].text) == (
+        "Done.",
+        "The agent timed out.\nPart of its work may have taken effect.",
+    )
 
 
 @both_ways
@@ -216,11 +219,14 @@ def test_approvals_in_grandchildren_pause_the_whole_run_and_resume_where_they_we
         return Agent(ScriptedModel(reply), name="middle", tools=[leaf.as_tool()])
 
     paused = boss(build(), parallel=parallel, times=2).invoke("Go")
-    first, second = paused.pending
+    first = paused.pending[0]
     assert (first.name, first.arguments) == ("refund", {"order": "A"}) and is_sendable(paused.messages)
 
     fresh = Agent(ScriptedModel("Done."), tools=[build().as_tool(parallel=parallel)])
-    result = fresh.resume(paused.checkpoint, {first.id: True, second.id: Deny("Not twice.")})
+    decisions = {first.id: True}
+    if not parallel:  # the second child has not begun
+        paused, decisions = fresh.resume(paused.checkpoint, decisions), {}
+    result = fresh.resume(paused.checkpoint, decisions | {paused.pending[-1].id: Deny("Not twice.")})
     assert [m.text for m in results(result)] == ["Refunded A.", "Not twice."] and result.content == "Done."
 
 
@@ -228,7 +234,7 @@ def test_children_whose_calls_share_an_id_are_told_apart(server):
     frame = {"index": 0, "id": "same", "function": {"name": "refund", "arguments": '{"order": "A"}'}}
     body = json.dumps({"choices": [{"delta": {"tool_calls": [frame]}, "finish_reason": "tool_calls"}]})
     server.script(lambda request: say(raw=[f"data: {body}\n\n".encode()]))
-    paused = boss(Agent(server.model(), name="helper", tools=[refund]), times=2).invoke("Go")
+    paused = boss(Agent(server.model(), name="helper", tools=[refund]), parallel=True, times=2).invoke("Go")
     assert len({pending.id for pending in paused.pending}) == 2
 
 

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agent_sync import Agent, Tracing, Usage
-from agent_sync.plugins.trace_record import TraceRecord
-from agent_sync.plugins.trace_sinks import JsonLinesSink
+from agent_sync.plugins.trace_sinks import JsonLinesSink, TraceRecord
 from agent_sync.testing import ScriptedModel
 
 

@@ -27,6 +27,7 @@ from agent_sync import (
     tool,
 )
 from agent_sync.testing import ScriptedModel, call, refuse, say, silence
+from tests.support import eventually
 
 
 @pytest.fixture
@@ -122,10 +123,13 @@ def test_an_error_names_its_class_and_status_but_no_key(server, traced, records)
 
 
 def test_each_way_that_a_tool_call_ends(server, traced, records):
+    @tool(parallel=True)
     def ask(ctx: ToolContext) -> str:
         return ctx.ask("Which?")
 
+    @tool(parallel=True)
     def stop(ctx: ToolContext) -> str:
+        assert eventually(lambda: any(record.label == "Tool Paused" for record in records))
         token.cancel()
         ctx.token.raise_if_cancelled()
 

@@ -48,7 +48,7 @@ def use_chat(agent, *action, **options):
 
 def brief(parts):
     return [
-        (part["type"], part["state"], part.get("text") or part.get("output") or part["errorText"]) for part in parts
+        (part["type"], part["state"], part.get("text") or part.get("output") or part.get("errorText")) for part in parts
     ]
 
 
@@ -108,7 +108,7 @@ def test_a_blocked_prompt_finishes_with_its_status():
 
 
 @pytest.mark.parametrize(
-    ("action", "outcome"), [("approve", ("output-available", "3")), ("decline", ("output-error", "Not today"))]
+    ("action", "outcome"), [("approve", ("output-available", "3")), ("decline", ("output-denied", None))]
 )
 def test_an_approval_goes_round(action, outcome):
     agent = Agent(ScriptedModel(call("stock", sku="A"), "Done"), tools=[tool(needs_approval=True)(stock)])

@@ -12,9 +12,9 @@ from wsgiref.validate import validator
 import pytest
 
 from agent_sync import Agent, Deny, TextDelta, ToolContext, input_guardrail, tool
+from agent_sync._loop.streams import BackgroundStream
 from agent_sync.events import AgentEnd, TurnStart
 from agent_sync.integrations.wsgi import disconnect, disconnect_token, sse
-from agent_sync.loop.background_stream import BackgroundStream
 from agent_sync.testing import ScriptedModel, call, refuse, say, silence
 from tests.support import PATIENCE, eventually, hooks, in_thread
 from tests.web.servers import events, read_until, visit
@@ -168,7 +168,7 @@ def test_a_background_run_that_outlives_its_client_frees_the_requests_thread():
 
 
 def replay(recorded):
-    stream = BackgroundStream(recorded[0].run_id, lambda reason: None)
+    stream = BackgroundStream(recorded[0].run_id, lambda reason: None, lambda: None)
     for event in recorded:
         stream.publish(event)
     return stream

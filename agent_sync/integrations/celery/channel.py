@@ -23,6 +23,7 @@ T = TypeVar("T")
 Ending = Literal["cancelled", "lost", "error"]
 
 BATCH = 500  # entries in one command, so that no run holds Redis for long
+AFTER_TURN = "\0after turn"  # the reason of a soft stop, which a later Stop replaces
 _LONGEST_TICK = 2.5
 _ANSWER_SECONDS = 2.0
 _FOREVER = 10 * 365 * 86400.0
@@ -167,6 +168,10 @@ class Channel:
     def stop(self, reason: str) -> None:
         """End a queued run, or tell the worker of a running one."""
         self._call("STOP", well_formed(reason))
+
+    def stop_after_turn(self) -> None:
+        """Tell the worker to make no further model call."""
+        self.stop(AFTER_TURN)
 
     def abandon(self, kind: Ending, cause: str, *, only_queued: bool = False) -> bool:
         """End the run without its worker. Returns whether this call did so."""

@@ -5,20 +5,30 @@ from __future__ import annotations
 import hashlib
 import json
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from redis import RedisError
 
+from agent_sync._loop.streams import EventStream
 from agent_sync.agent import Agent
 from agent_sync.cancellation.token import TokenLike
+from agent_sync.config import is_function
 from agent_sync.errors import ConversationBusyError
 from agent_sync.integrations.celery.channel import Channel, Hub
 from agent_sync.integrations.celery.errors import AlreadyResumedError
 from agent_sync.integrations.celery.follower import Follower
 from agent_sync.integrations.celery.order import Order
-from agent_sync.loop.stream import EventStream
 
 BUSY = "The conversation is running; attach() to it, cancel() it, or wait_for_idle()."
+
+
+class _OnWorker:
+    """Stands for a model that only the worker can choose."""
+
+    name = provider = api = ""
+
+    def stream(self, request: object, token: object) -> NoReturn:
+        raise NotImplementedError("This model is on the worker.")
 
 
 class Dispatcher:
@@ -27,7 +37,7 @@ class Dispatcher:
     def __init__(self, agent: Agent[Any], hub: Hub, task: Any) -> None:
         self.agent, self.hub, self._task = agent, hub, task
         # It checks arguments and ends lost runs here, where none of the agent's plugins may run.
-        self._bare = Agent(agent.model, name=agent.name, instructions=agent.instructions, tools=agent.tools)
+        self._bare = Agent(_OnWorker() if is_function(agent.model) else agent.model, name=agent.name, tools=agent.tools)
 
     def submit(
         self, order: Order, token: TokenLike | None, timeout: float | None, after: str | None = None

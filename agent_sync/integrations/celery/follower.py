@@ -11,6 +11,8 @@ from typing import Any
 
 from redis import RedisError
 
+from agent_sync._loop.state import RunState
+from agent_sync._loop.streams import BackgroundStream
 from agent_sync.agent import Agent
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.cancellation.workers import spawn
@@ -20,14 +22,12 @@ from agent_sync.integrations.celery.channel import Channel, lost
 from agent_sync.integrations.celery.errors import error_from_dict
 from agent_sync.integrations.celery.mirror import Mirror
 from agent_sync.integrations.celery.wire import load_event, restore_output
-from agent_sync.loop.background_stream import BackgroundStream
-from agent_sync.loop.run import Run
 
 
 class Follower:
     """It holds its stream weakly, and leaves once that has been dropped, unless it has a Stop to see to."""
 
-    def __init__(self, channel: Channel, run: Run, agent: Agent[Any]) -> None:
+    def __init__(self, channel: Channel, run: RunState, agent: Agent[Any]) -> None:
         self._channel, self._mirror, self._agent = channel, Mirror(run), agent
         self._seen = 0
         self._has_ended = False
@@ -37,7 +37,7 @@ class Follower:
     def start(self, token: CancellationToken | None = None) -> BackgroundStream[Any]:
         """The run's stream, from its first event. `token` stops the run for as long as that lasts."""
         stream: BackgroundStream[Any] = BackgroundStream(
-            self._channel.run_id, self._cancel, self._agent.config.propagate
+            self._channel.run_id, self._cancel, self._channel.stop_after_turn, self._agent.propagate
         )
         self._stream = weakref.ref(stream)
         if token is not None:
@@ -79,7 +79,7 @@ class Follower:
         try:
             event = load_event(text)
             if type(event) is AgentEnd:
-                restore_output(event.result, self._agent.config)
+                event = AgentEnd(restore_output(event.result, self._agent))
         except Exception as error:
             cure = "run the same code on the workers as here, with output validators that pass on both"
             raise StoredDataError(f"Cannot read what the worker sent; {cure}.") from error
@@ -96,4 +96,4 @@ class Follower:
             if self._unwatch:
                 self._unwatch()
         if stream := self._stream():
-            stream.publish(event)
+            stream.publish(event)  # type: ignore[arg-type]  # or a plugin's own

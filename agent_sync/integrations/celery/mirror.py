@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from agent_sync._loop.driver import drive, end_run, finish
+from agent_sync._loop.state import RunState
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.chunks import ReasoningDelta, TextDelta
 from agent_sync.events import (
@@ -14,20 +16,18 @@ from agent_sync.events import (
     MessageEnd,
     MessageStart,
     MessageUpdate,
+    PlanUpdated,
+    SubAgentEvent,
     ToolExecutionEnd,
     ToolExecutionStart,
     TurnEnd,
     TurnStart,
 )
-from agent_sync.history.repair import OUTCOME_UNKNOWN, repair
-from agent_sync.loop.driver import drive, finish
-from agent_sync.loop.ending import end_run
-from agent_sync.loop.model_turn import prepare_request
-from agent_sync.loop.run import Run
+from agent_sync.history.repair import OUTCOME_UNKNOWN, outgoing, repair
 from agent_sync.messages import EMPTY_USAGE, Message, ToolCall, ToolResultMessage
-from agent_sync.plugins.planning import PlanUpdated
-from agent_sync.plugins.subagents import SubAgentEvent
+from agent_sync.pricing import Charge
 from agent_sync.providers.accumulator import Accumulator
+from agent_sync.providers.model import ModelRequest
 
 
 class Mirror:
@@ -36,7 +36,7 @@ class Mirror:
     The ending depends only on those events, so every reader makes the same one and a browser may change readers.
     """
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunState) -> None:
         self._run = run
         self._has_begun = False
         self._deltas: list[MessageUpdate] = []
@@ -69,7 +69,7 @@ class Mirror:
             case SubAgentEvent():
                 self._note_child(event)
             case PlanUpdated(plan):
-                run.extras["plan"] = plan
+                run.plan = plan
 
     def end(self, cause: str | Exception) -> list[Event]:
         """The events that end the run: as cancelled for a reason, or as failed by an error."""
@@ -77,7 +77,7 @@ class Mirror:
         if self._cancelled:  # the worker had got as far as saying so
             cause = self._cancelled.reason
         events: list[Event] = [
-            replace(wrapper, event=event)
+            replace(wrapper, event=event)  # type: ignore[arg-type]
             for wrapper, child in reversed(self._children.values())
             for event in child.end(cause)
         ]
@@ -87,18 +87,20 @@ class Mirror:
         else:
             run.fail(cause)
         if self._has_begun:
+            if run.checkpoint:  # the worker may have used up the pause
+                run.messages = run.checkpoint.reopen(run.messages)[0]
             self._close_what_is_open()
         elif isinstance(cause, str):
             finish(run, drive(run))
         else:
-            run.emit(AgentStart(run.id))
+            run.publish(AgentStart(run.id))
             self._answer_calls()
         end_run(run)
         return [event for event in events if event != self._cancelled]
 
     def _note_child(self, wrapper: SubAgentEvent) -> None:
         if type(wrapper.event) is AgentStart:
-            child = Run(self._run.config, [], [])
+            child = RunState(self._run.agent, [], [])
             child.id = wrapper.run_id
             self._children[child.id] = wrapper, Mirror(child)
         if type(wrapper.event) is AgentEnd:
@@ -111,7 +113,7 @@ class Mirror:
         run.message_is_open = False
         self._deltas.clear()
         if message.role == "assistant":
-            run.spend(message.usage, message.provider, message.model)
+            run.spend(Charge(message.provider, message.model, message.usage))
             run.failure = message if message.stop_reason == "aborted" else None
         elif message.role == "tool":
             self._uncommitted.pop(message.tool_call_id, None)
@@ -123,10 +125,10 @@ class Mirror:
         run = self._run
         run.budget.usage += EMPTY_USAGE.replace(estimated=True)  # the worker may have spent more than it reported
         for call in self._running.values():
-            run.emit(ToolExecutionEnd(call, ToolResultMessage.error(call, OUTCOME_UNKNOWN)))
+            run.publish(ToolExecutionEnd(call, ToolResultMessage.error(call, OUTCOME_UNKNOWN, "unknown")))
         self._answer_calls()
         if self._deltas:
-            answer = run.answer = Accumulator(run.model, prepare_request(run, allow_tools=True))
+            answer = run.answer = Accumulator(run.model, ModelRequest(outgoing(run.messages), tools=run.tools))
             answer.add(TextDelta("".join(delta.text for delta in self._deltas)))
             answer.add(ReasoningDelta("".join(delta.reasoning for delta in self._deltas)))
 
@@ -137,5 +139,5 @@ class Mirror:
         for message in mended:
             if id(message) not in known:
                 run.open_turn()
-                run.commit(message)
+                run.append(message)
         run.messages = mended

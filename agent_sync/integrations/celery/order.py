@@ -7,19 +7,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from agent_sync._loop.driver import RunOptions
+from agent_sync._loop.state import RunState
 from agent_sync.agent import Agent
 from agent_sync.conversation import Conversation
-from agent_sync.decisions import Decision, Deny
+from agent_sync.decisions import Decision, dump_decision, load_decision
 from agent_sync.errors import ConversationConflictError
 from agent_sync.history.stored import check_envelope, message_to_dict, messages_from_dicts, parse, serialize
-from agent_sync.loop.entry import RunOptions
-from agent_sync.loop.run import Run
 from agent_sync.messages import Message
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-ORDER_VERSION = 1
+ORDER_VERSION = 2
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -33,14 +33,14 @@ class Order:
     context: Any = None
     conversation: str | None = None
 
-    def to_run(self, agent: Agent[Any], **options: Unpack[RunOptions]) -> Run:
+    def to_run(self, agent: Agent[Any], **options: Unpack[RunOptions]) -> RunState:
         """The run that it asks for, not yet begun."""
         options["context"] = self.context
         if self.checkpoint is None:
             return agent.new_run(list(self.prompts), history=self.history, **options)
         return agent.resumed_run(self.checkpoint, self.decisions, **options)
 
-    def to_stored_run(self, conversation: Conversation[Any], timeout: float | None) -> Run:
+    def to_stored_run(self, conversation: Conversation[Any], timeout: float | None) -> RunState:
         """As `to_run`, saving as it goes. The conversation must be as it was when the order was made."""
         options: RunOptions = {"context": self.context, "timeout": timeout}
         if self.checkpoint is None and conversation.messages == self.history:
@@ -60,7 +60,7 @@ class Order:
             prompts=[message_to_dict(message) for message in self.prompts],
             history=[message_to_dict(message) for message in self.history],
             checkpoint=self.checkpoint,
-            decisions={key: vars(each) if isinstance(each, Deny) else each for key, each in self.decisions.items()},
+            decisions={key: dump_decision(each) for key, each in self.decisions.items()},
             context=self.context,
             conversation=self.conversation,
         )
@@ -73,9 +73,7 @@ class Order:
             prompts=messages_from_dicts(data["prompts"]),
             history=messages_from_dicts(data["history"]),
             checkpoint=data["checkpoint"],
-            decisions={
-                key: Deny(**each) if isinstance(each, dict) else each for key, each in data["decisions"].items()
-            },
+            decisions={key: load_decision(each) for key, each in data["decisions"].items()},
             context=data["context"],
             conversation=data["conversation"],
         )

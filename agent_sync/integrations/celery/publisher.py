@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from agent_sync._loop.driver import drive, finish
+from agent_sync._loop.state import RunState
 from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.cancellation.workers import spawn
 from agent_sync.events import AgentEnd, Event, ToolExecutionStart
-from agent_sync.integrations.celery.channel import BATCH, Channel
+from agent_sync.integrations.celery.channel import AFTER_TURN, BATCH, Channel
 from agent_sync.integrations.celery.wire import dump_event
 from agent_sync.log import log
-from agent_sync.loop.driver import drive, finish
-from agent_sync.loop.emitter import needs_no_deltas
-from agent_sync.loop.plugin import Plugin
-from agent_sync.loop.run import Run
+from agent_sync.plugin import Plugin, Run
 
 
 class Publisher(Plugin):
     """Two threads serve the run, so that neither Redis slows the loop nor a slow tool stops the heartbeat."""
 
-    def __init__(self, channel: Channel, worker: str, run: Run) -> None:
+    needs_deltas = False
+
+    def __init__(self, channel: Channel, worker: str, run: RunState) -> None:
         self._channel, self._worker, self._run = channel, worker, run
         self._waiting: Inbox[Event | CancellationToken] = Inbox()  # a token is cancelled once its turn is past
         self._written = 0
@@ -39,12 +40,11 @@ class Publisher(Plugin):
             self._over.wait()
         finally:
             self._over.cancel()
-            run.remove_plugin(self)  # or the pair would wait for the collector
+            run.outbox = None  # or the pair would wait for the collector
 
     def child_start(self, run: Run, child: Run) -> None:
         child.add_plugin(self)
 
-    @needs_no_deltas
     def on_event(self, run: Run, event: Event) -> None:
         if type(event) is ToolExecutionStart and run is not self._run:  # a child's events may never be published
             self._wait_for_redis(run)
@@ -90,8 +90,10 @@ class Publisher(Plugin):
         self._obey(self._channel.hub.patiently(self._channel.renew, self._worker))
 
     def _obey(self, stop_reason: str | None) -> None:
-        if stop_reason is not None and self._run.result is None:
-            self._run.token.cancel(stop_reason)
+        if stop_reason == AFTER_TURN:
+            self._run.stop_after_turn()
+        elif stop_reason is not None:
+            self._run.cancel(stop_reason)
 
     def _dump(self, event: Event) -> str | None:
         try:

@@ -8,6 +8,7 @@ from typing import Any, Generic
 
 from celery import Celery
 
+from agent_sync._loop.streams import EventStream
 from agent_sync.agent import Agent, History
 from agent_sync.cancellation.token import TokenLike
 from agent_sync.checks import check_text
@@ -19,7 +20,6 @@ from agent_sync.integrations.celery.dispatch import Dispatcher
 from agent_sync.integrations.celery.order import Order
 from agent_sync.integrations.celery.remote_conversation import RemoteConversation
 from agent_sync.integrations.celery.task import register
-from agent_sync.loop.stream import EventStream
 from agent_sync.result import OutputT
 from agent_sync.stores.store import Store
 from agent_sync.stores.transcript import check_id

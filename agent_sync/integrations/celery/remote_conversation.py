@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypedDict
 
+from agent_sync._loop.streams import EventStream
 from agent_sync.cancellation.token import TokenLike
 from agent_sync.conversation.conversation import Conversation, NotPausedError
 from agent_sync.decisions import Decision, PendingCall
@@ -13,7 +14,6 @@ from agent_sync.history.reading import Prompt, read_prompt
 from agent_sync.integrations.celery.channel import Channel
 from agent_sync.integrations.celery.dispatch import BUSY, Dispatcher
 from agent_sync.integrations.celery.order import Order
-from agent_sync.loop.stream import EventStream
 from agent_sync.messages import Message
 from agent_sync.result import OutputT, RunResult
 

@@ -114,9 +114,11 @@ return {{stop}}
 STOP = f"""{_SHARED}
 local reason = ARGV[2]
 local state = review()
+local earlier = redis.call('HGET', run, 'stop')
 if state == 'queued' then
-    abandon(state, 'cancelled', reason)
-elseif state and state ~= 'ended' and redis.call('HSETNX', run, 'stop', reason) == 1 then
+    abandon(state, 'cancelled', reason:byte() == 0 and 'stopped after its turn' or reason)
+elseif state and state ~= 'ended' and (not earlier or earlier:byte() == 0) then
+    redis.call('HSET', run, 'stop', reason)
     ring()
 end
 """

@@ -7,21 +7,20 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from functools import cache
 from typing import Any, get_origin, get_type_hints
 
 from pydantic import TypeAdapter
 
 from agent_sync import events
-from agent_sync.events import AgentEnd, Event, MessageUpdate
+from agent_sync.config import LoopConfig
+from agent_sync.events import AgentEnd, AnyEvent, Event, MessageUpdate, SubAgentEvent
 from agent_sync.history.stored import messages_from_dicts
 from agent_sync.integrations.celery.errors import error_from_dict, error_to_dict
-from agent_sync.loop.config import LoopConfig
 from agent_sync.messages import Message
 from agent_sync.plugins.handoffs import Handoffs
 from agent_sync.plugins.output import TypedOutput
-from agent_sync.plugins.subagents import SubAgentEvent
 from agent_sync.result import RunResult
 
 
@@ -48,15 +47,24 @@ def load_event(text: str | bytes) -> Event:
     return _event_from_dict(json.loads(text))
 
 
-def restore_output(result: RunResult[Any], config: LoopConfig) -> None:
+def restore_output(result: RunResult[Any], config: LoopConfig) -> RunResult[Any]:
     """Give `result.output` its type back, by validating the answer as the worker did."""
-    if result.status != "completed" or "output" not in result.extras:
-        return
+    if result.status != "completed" or not result.is_typed:
+        return result
     targets = [target for plugin in config.plugins if isinstance(plugin, Handoffs) for target in plugin.targets]
-    holders = [target for target in targets if target.name == result.extras.get("agent")]
-    plugins = (plugin for holder in (*holders, config) for plugin in holder.plugins)
+    holders = [target for target in targets if target.name == result.agent]
+    plugins = (plugin for holder in (*holders, config) for plugin in holder.hooks.plugins)
     if typed := next((plugin for plugin in plugins if isinstance(plugin, TypedOutput)), None):
-        result.extras["output"] = typed.parse(result.content)
+        answer = next(message for message in reversed(result.new_messages) if message.role == "assistant")
+        return replace(result, value=typed.parse(answer.text) if answer.model else typed.parse_result(answer.text))
+    return result
+
+
+def _read_result(data: dict[str, Any]) -> RunResult[Any]:
+    if "is_typed" not in data:  # version 1 kept these in the extras
+        extras = data["extras"]
+        data = data | {"is_typed": "output" in extras, "plan": extras.get("plan"), "agent": extras.get("agent", "")}
+    return RunResult(**_read_fields(RunResult, data))
 
 
 def _event_to_dict(event: Event) -> dict[str, Any]:
@@ -102,10 +110,10 @@ def _readers(kind: Any) -> dict[str, Callable[[Any], Any]]:
 
 
 def _reader(hint: Any) -> Callable[[Any], Any]:
-    if hint is Event:
+    if hint is Event or hint == AnyEvent:
         return _event_from_dict
     if RunResult in (hint, get_origin(hint)):
-        return lambda data: RunResult(**_read_fields(RunResult, data))
+        return _read_result
     if hint == BaseException | None:
         return lambda data: data and error_from_dict(data)
     if hint == list[Message]:

@@ -8,9 +8,8 @@ from typing import Any
 
 from django.db import InternalError, connections, transaction
 
-from agent_sync.loop.plugin import Plugin
-from agent_sync.loop.run import Run
 from agent_sync.messages import ToolCall
+from agent_sync.plugin import Plugin, Run
 from agent_sync.plugins.subagents import SubAgentTool
 from agent_sync.result import RunResult
 from agent_sync.worker_connections import close_worker_connections
@@ -23,7 +22,7 @@ class DatabasePlugin(Plugin):
     """
 
     def child_start(self, run: Run, child: Run) -> None:
-        if not any(isinstance(plugin, DatabasePlugin) for plugin in child.config.plugins):
+        if not any(isinstance(plugin, DatabasePlugin) for plugin in child.plugins):
             child.add_plugin(self)
 
     @contextmanager
@@ -31,7 +30,7 @@ class DatabasePlugin(Plugin):
         with ExitStack() as stack:
             stack.callback(close_worker_connections)
             # A sub-agent's tools each have their own; one round them all would undo those that had finished.
-            is_delegation = isinstance(run.find_tool(call.name), SubAgentTool)
+            is_delegation = any(tool.name == call.name and isinstance(tool, SubAgentTool) for tool in run.tools)
             for connection in () if is_delegation else connections.all(initialized_only=True):
                 if connection.in_atomic_block:  # otherwise a slow tool would hold a transaction that nobody asked for
                     stack.enter_context(_savepoint(connection.alias))

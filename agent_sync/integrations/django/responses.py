@@ -13,10 +13,10 @@ from django.core.signals import request_finished, request_started
 from django.dispatch import receiver
 from django.http import HttpRequest, StreamingHttpResponse
 
+from agent_sync._loop.streams import EventStream
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.integrations import wsgi
 from agent_sync.integrations.django.locale import current_locale
-from agent_sync.loop.stream import EventStream
 
 if TYPE_CHECKING:
     from functools import partial

@@ -8,6 +8,7 @@ from typing import Any
 
 from mcp import Client, MCPError, types
 
+from agent_sync._loop.state import RunState
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.errors import ToolError
 from agent_sync.integrations.mcp.connection import McpError, Waiter
@@ -15,7 +16,6 @@ from agent_sync.integrations.mcp.content import as_value, parts_of, value_of
 from agent_sync.integrations.mcp.forms import fill_in
 from agent_sync.integrations.mcp.listings import Resource, list_resources
 from agent_sync.integrations.mcp.session import Session
-from agent_sync.loop.run import current_run
 from agent_sync.messages import Media
 from agent_sync.tools.context import ToolContext
 from agent_sync.tools.names import portable_name
@@ -54,7 +54,7 @@ class _McpTool(Tool):
         self._session, self._remote_name = session, listed.name
 
     def steps(self, arguments: dict[str, Any], ctx: ToolContext) -> Generator[None, None, Any]:
-        waiter = Waiter(ctx.token, None if self.parallel else current_run.get())
+        waiter = Waiter(ctx.token, ctx.run if isinstance(ctx.run, RunState) and not self.parallel else None)
 
         async def report(progress: float, total: float | None, message: str | None) -> None:
             ctx.progress(message or "", progress=progress, total=total)

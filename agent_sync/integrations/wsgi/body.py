@@ -9,14 +9,13 @@ from functools import partial
 from time import monotonic
 from typing import Any, Literal, TypedDict
 
+from agent_sync._loop.streams import EventStream, InlineStream
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.checks import check_seconds
 from agent_sync.events import AgentEnd, Event
 from agent_sync.integrations.wsgi.disconnect import DISCONNECTED, watch_client
 from agent_sync.integrations.wsgi.formats import Format, Include
 from agent_sync.log import log
-from agent_sync.loop.inline_stream import InlineStream
-from agent_sync.loop.stream import EventStream
 
 FormatName = Literal["events", "vercel"]
 

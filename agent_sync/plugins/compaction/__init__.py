@@ -4,39 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from agent_sync.checks import check_count, check_given
 from agent_sync.errors import ContextOverflowError
-from agent_sync.events import Event
+from agent_sync.events import Compacted
 from agent_sync.history.repair import outgoing
 from agent_sync.log import log
-from agent_sync.loop.plugin import Plugin
-from agent_sync.loop.run import Run, Steps
 from agent_sync.messages import AssistantMessage, Message
+from agent_sync.plugin import Plugin, Run
+from agent_sync.plugins.compaction.recall import list_calls, read_tool_result
+from agent_sync.plugins.compaction.summaries import Summariser, View, begins_turn, summary_message, view_of
 from agent_sync.plugins.past_calls import past_calls
 from agent_sync.plugins.planning import plan_as_text
-from agent_sync.plugins.recall import list_calls, read_tool_result, uncompacted
-from agent_sync.plugins.summarising import Summariser
-from agent_sync.plugins.summary_view import View, begins_turn, summary_message, view_of
+from agent_sync.pricing import require_price
 from agent_sync.providers.estimate import estimate_messages, estimate_request
 from agent_sync.providers.model import Model, ModelRequest
 from agent_sync.providers.registry import resolve_model
 from agent_sync.tools.tool import Tool
 
 _PREFACE = "The conversation so far was summarised to save space. This is a record, not a new request.\n\n"
-
-
-@dataclass(slots=True)
-class Compacted(Event):
-    """A summary has replaced `messages` more messages of a request that had grown to `tokens_before`."""
-
-    type: ClassVar[str] = "compacted"
-    messages: int
-    tokens_before: int
-    input_tokens: int
-    """With `output_tokens`, what writing the summary used."""
-    output_tokens: int
 
 
 @dataclass
@@ -48,10 +34,18 @@ class _Progress:
 
 
 class Compaction(Plugin):
-    """Summarises older turns once a request passes `at_tokens`, or overflows the model's window.
+    """Summarises older turns for the model, so that a long job stays within its context window.
 
-    `model` writes the summaries; by default the run's own does. List it before other plugins that change the context.
+        agent = Agent("openai:gpt-5", plugins=[Compaction(100_000, model="openai:gpt-5-mini")])
+
+    The transcript stays whole. A request that overflows the window also leads to a summary, and is sent again.
+
+    Args:
+        at_tokens: The size of a request past which older turns are summarised.
+        model: The model that writes summaries. By default it is the run's own.
     """
+
+    is_exclusive = True
 
     def __init__(self, at_tokens: int = 100_000, *, model: Model | str | None = None) -> None:
         check_given(at_tokens=at_tokens)
@@ -66,26 +60,24 @@ class Compaction(Plugin):
     def session_start(self, run: Run) -> None:
         run.state[self] = _Progress()
 
-    def before_model(self, run: Run) -> Steps:
+    def before_model(self, run: Run) -> Generator[None, None, None]:
         state: _Progress = run.state[self]
         state.view = view_of(run.messages, state.view, self._share)
         size = _size(run, state.view)
         overflow, state.overflow = state.overflow, None
-        if overflow or size > max(self.at_tokens, state.retry_at):
+        if overflow is not None or size > max(self.at_tokens, state.retry_at):
             is_done = yield from self._summarise(run, state, size)
-            if overflow and not is_done:
+            if overflow is not None and not is_done:
                 raise overflow
 
-    def transform_context(self, run: Run, messages: list[Message]) -> list[Message]:
-        if uncompacted in run.state:
-            return messages
+    def select_context(self, run: Run, messages: list[Message]) -> list[Message]:
         state: _Progress = run.state[self]
         state.view = view_of(messages, state.view, self._share)
         return state.view.head + state.view.tail
 
     def on_model_error(self, run: Run, error: Exception) -> bool:
         state: _Progress = run.state[self]
-        if not isinstance(error, ContextOverflowError) or state.has_overflowed or not run.budget.has_turns():
+        if not isinstance(error, ContextOverflowError) or state.has_overflowed or run.is_last_turn:
             return False
         if self._cut(run, state.view, _size(run, state.view), must_shrink=True):
             state.overflow, state.has_overflowed = error, True
@@ -102,10 +94,11 @@ class Compaction(Plugin):
             return False
         old: list[Message] = [message for message in view.head + view.tail[:cut] if message.role != "system"]
         words = min(max(min(size, self.at_tokens) // 16, 100), 1500)
-        run.require_price(self.model or run.model)  # or it would pass for a failed summary, for ever
+        if _has_max_cost(run):
+            require_price(self.model or run.model)  # or it would pass for a failed summary, for ever
         summariser = Summariser(run, self.model or run.model, words, is_last_resort=state.has_overflowed)
         try:
-            old = _sent(run, uncompacted(run, old))
+            old = _sent(run, run.model_view(old))
             text = yield from summariser.summarise(old)
         except Exception as error:
             if run.must_propagate(error) or run.token.is_cancellation_requested:
@@ -141,11 +134,15 @@ class Compaction(Plugin):
     def _reminders(self, run: Run, old: list[Message]) -> str:
         """What must not depend on how well the summary was written."""
         text = ""
-        if plan := run.extras.get("plan"):
+        if plan := run.plan:
             text += f"\n\nThe plan:\n{plan_as_text(plan)}"
         if calls := list_calls((call for call, _ in past_calls(old)), min(self._share // 100, 20)):
             text += f"\n\nThe last calls that were summarised; {read_tool_result.name} has their results:\n{calls}"
         return text
+
+
+def _has_max_cost(run: Run | None) -> bool:
+    return run is not None and (run.limits.max_cost is not None or _has_max_cost(run.parent))
 
 
 def _size(run: Run, view: View) -> int:

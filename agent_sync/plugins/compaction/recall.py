@@ -10,10 +10,9 @@ from pydantic import Field
 
 from agent_sync.errors import ToolError
 from agent_sync.jsontext import encode_json
-from agent_sync.loop.model_turn import shape_context
-from agent_sync.loop.run import Run, current_run
-from agent_sync.messages import Media, Message, ToolCall
+from agent_sync.messages import Media, ToolCall
 from agent_sync.plugins.past_calls import past_calls
+from agent_sync.tools.context import ToolContext
 from agent_sync.tools.tool import tool
 
 _PAGE_CHARS = 20_000
@@ -23,16 +22,17 @@ _LONGEST_LISTING = 120
 
 
 @tool
-def read_tool_result(call_id: str, offset: Annotated[int, Field(ge=0)] = 0) -> list[str | Media] | str:
+def read_tool_result(
+    ctx: ToolContext, call_id: str, offset: Annotated[int, Field(ge=0)] = 0
+) -> list[str | Media] | str:
     """Read an earlier tool result that was cut or summarised away, without running its tool again.
 
     Args:
         call_id: The id of the call. If you lack it, pass a word from the call's name or arguments to list ids.
         offset: The character to start from.
     """
-    run = current_run.get()
-    assert run is not None
-    messages = uncompacted(run, run.messages)
+    run = ctx.run
+    messages = run.model_view(run.messages)  # what other plugins hide from the model stays hidden
     result = next((result for call, result in past_calls(messages) if call.id == call_id), None)
     if result is None:
         calls = (call for call, _ in past_calls(messages) if call.name != read_tool_result.name)
@@ -46,15 +46,6 @@ def read_tool_result(call_id: str, offset: Annotated[int, Field(ge=0)] = 0) -> l
     end = offset + max(1, min(_PAGE_CHARS, room))
     page = result.text[offset:end] + (f"\n[Go on with offset={end}, of {size}.]" if end < size else "")
     return [page, *result.media] if result.media and not offset else page
-
-
-def uncompacted(run: Run, messages: list[Message]) -> list[Message]:
-    """As every plugin but `Compaction` shapes them, so that what those hide from the model stays hidden."""
-    run.state[uncompacted] = True
-    try:
-        return shape_context(run, messages)
-    finally:
-        del run.state[uncompacted]
 
 
 def as_text(call: ToolCall) -> str:

@@ -1,0 +1,160 @@
+"""The frozen configuration that a run begins with, and switches to at a handoff."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from operator import attrgetter
+from typing import Any, NoReturn
+
+from agent_sync.answer_checks import ANSWER_CHECKS
+from agent_sync.checks import check_function, check_text, listed
+from agent_sync.limits import Limits, checked_limits
+from agent_sync.plugin import Plugin, Run, ToolLike
+from agent_sync.providers.model import Model
+from agent_sync.providers.registry import resolve_model
+from agent_sync.tools.tool import Tool, as_tools
+
+ModelOption = Model | str | Callable[[Run], Model | str]
+InstructionsOption = str | Callable[[Run], str | None] | None
+LimitsOption = Limits | Callable[[Run], Limits | None] | None
+
+_NO_HOOKS: dict[str, tuple[Callable[..., Any], ...]] = {
+    name: () for name, member in vars(Plugin).items() if callable(member) and not name.startswith("_")
+}
+
+
+class Hooks(dict[str, tuple[Callable[..., Any], ...]]):
+    """The overrides of each hook among some plugins, so that a hook which nobody overrides costs nothing."""
+
+    def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
+        super().__init__(_NO_HOOKS)
+        self.plugins = tuple(sorted(plugins, key=attrgetter("hook_order")))
+        self.withholds_text = self.needs_deltas = False
+        for plugin in self.plugins:
+            names = _hooks_of(plugin)
+            for name in names:
+                self[name] += (getattr(plugin, name),)
+            self.withholds_text |= plugin.withholds_text or "check_output" in names
+            self.needs_deltas |= plugin.needs_deltas and "on_event" in names
+
+
+def _hooks_of(plugin: Plugin) -> set[str]:
+    owners = (each for each in (plugin, *type(plugin).__mro__[:-1]) if each is not Plugin)
+    return {name for owner in owners for name in vars(owner) if name in _NO_HOOKS}
+
+
+def checked_plugin(plugin: object) -> Plugin:
+    """`plugin`, if it is one and none of its hooks is async."""
+    if not isinstance(plugin, Plugin):
+        raise TypeError(f"{plugin!r} is not a plugin; pass an instance of a Plugin subclass.")
+    for name in _hooks_of(plugin):
+        check_function(name, getattr(plugin, name))
+    return plugin
+
+
+class LoopConfig:
+    """A model with its instructions, tools, limits and plugins, checked once and then frozen.
+
+    It is an `Agent` without the methods that run it, and takes the same arguments. `agent_loop` runs one.
+    """
+
+    name: str
+    model: Any
+    """A `Model`, or the function of the run that chooses one."""
+    instructions: InstructionsOption
+    limits: Limits | Callable[[Run], Limits | None]
+    tools: tuple[Tool, ...]
+    """Its own tools, and those that come with its plugins."""
+    plugins: tuple[Plugin, ...]
+    propagate: tuple[type[BaseException], ...]
+    hooks: Hooks
+    _named_model: Callable[[str], Model]
+    plugin_tools: Mapping[int, tuple[Tool, ...]] = {}  # by the id of the plugin that brings them
+
+    def __init__(
+        self,
+        model: ModelOption,
+        *,
+        name: str = "agent",
+        instructions: InstructionsOption = None,
+        tools: Iterable[ToolLike] = (),
+        limits: LimitsOption = None,
+        plugins: Iterable[Plugin] = (),
+        propagate: type[BaseException] | Iterable[type[BaseException]] = (),
+    ) -> None:
+        options = {"name": name, "instructions": instructions, "limits": limits, "propagate": propagate}
+        self._configure(model=model, tools=tools, plugins=plugins, **options)
+
+    def model_for(self, run: Run) -> Model:
+        """The model that `run` gets."""
+        if not is_function(self.model):
+            return self.model  # type: ignore[no-any-return]
+        chosen = self.model(run)
+        return self._named_model(chosen) if isinstance(chosen, str) else resolve_model(chosen)
+
+    def _configure(self, **options: Any) -> None:
+        """Check and set some options, and work out again only what depends on them."""
+        fields = vars(self)
+        for option in options.keys() - {"tools"}:
+            fields[option] = _CHECKS[option](options[option])
+        if "model" in options and is_function(self.model):
+            # Runs that name the same model share its provider, and so its connections.
+            fields["_named_model"] = lru_cache(maxsize=256)(resolve_model)
+        if "plugins" in options or "tools" in options:
+            self._gather_tools(options.get("tools", fields.get("tools", ())), self._all_plugins())
+        if "plugins" in options:
+            fields["hooks"] = Hooks([*ANSWER_CHECKS, *self._all_plugins()])
+
+    def _all_plugins(self) -> tuple[Plugin, ...]:
+        return self.plugins
+
+    def _gather_tools(self, tools: Iterable[ToolLike], plugins: Iterable[Plugin]) -> None:
+        # `tools` may be another agent's, and so hold what its plugins brought.
+        before = self.plugin_tools
+        brought_before = {id(tool) for brought in before.values() for tool in brought}
+        own = [tool for tool in listed("tools", tools) if id(tool) not in brought_before]
+        now = {id(each): before[id(each)] if id(each) in before else as_tools(each.extra_tools()) for each in plugins}
+        vars(self).update(tools=as_tools(own + [tool for each in now.values() for tool in each]), plugin_tools=now)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"An agent is immutable; use agent.replace({name}=...), or assign to the run in a plugin.")
+
+
+def is_function(option: object) -> bool:
+    """Whether an option is a function of the run. A model may be callable too, but it has `stream`."""
+    return callable(option) and not hasattr(option, "stream") and not isinstance(option, type)
+
+
+def checked_instructions(instructions: object) -> Any:
+    """`instructions`, if they are text or None."""
+    if instructions is not None:
+        check_text("instructions", instructions)
+    return instructions
+
+
+def _or_function(name: str, check: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def check_either(option: Any) -> Any:
+        if not is_function(option):
+            return check(option)
+        check_function(name, option, arguments=("run",))
+        return option
+
+    return check_either
+
+
+def _checked_propagate(given: Any) -> tuple[type[BaseException], ...]:
+    kinds = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise TypeError(f"propagate must list exception classes, not {given!r}.")
+    return kinds
+
+
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "name": lambda name: name,
+    "model": _or_function("model", resolve_model),
+    "instructions": _or_function("instructions", checked_instructions),
+    "limits": _or_function("limits", checked_limits),
+    "plugins": lambda plugins: tuple(map(checked_plugin, listed("plugins", plugins))),
+    "propagate": _checked_propagate,
+}

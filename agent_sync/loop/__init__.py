@@ -1,1 +1,0 @@
-"""The one loop. Start reading at `loop.py`."""
