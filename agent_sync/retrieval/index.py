@@ -22,7 +22,7 @@ from agent_sync.providers.embedding import Embedder
 from agent_sync.retrieval.filters import Where, check_keys, conditions, meta_terms
 from agent_sync.retrieval.folder import PASSAGE_CHARS, Folder, FolderProgress, FolderReport
 from agent_sync.retrieval.ranking import rank
-from agent_sync.retrieval.tables import FORMAT_VERSION, Document, Scope, Tables, key_of
+from agent_sync.retrieval.tables import Document, Scope, Tables, key_of
 from agent_sync.retrieval.words import key_words, terms_of
 
 _EMBEDDED_CHARS = 2000  # every vendor takes this much, in any script
@@ -306,10 +306,8 @@ class Index(ABC):
         self._check(tables, vector, is_adding=True)
 
     def _check(self, tables: Tables, vector: bytes | None = None, *, is_adding: bool = False) -> None:
-        """Refuse a newer format, and vectors that cannot be compared with the stored ones."""
+        """Refuse vectors that cannot be compared with the stored ones, and a document without any among them."""
         settings, ours = tables.settings(), self._embedder_name
-        if int(version := settings["version"]) > FORMAT_VERSION:
-            raise StoredDataError(f"{self!r} has format version {version}, which is newer; upgrade agent-sync-sdk.")
         theirs = settings.get("embedder", ours)
         if vector and (stored := settings.get("dimensions")) not in (None, str(len(vector) // 4)):
             theirs, ours = f"{theirs} ({stored} dimensions)", f"{ours} ({len(vector) // 4} dimensions)"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import struct
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -12,7 +13,8 @@ from functools import partial
 from typing import Any
 
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.errors import AgentSyncError, missing_extra
+from agent_sync.cancellation.workers import spawn
+from agent_sync.errors import AgentSyncError, StoredDataError, missing_extra
 from agent_sync.providers.embedding import Embedder
 from agent_sync.providers.faults import first_line
 from agent_sync.retrieval.index import Index
@@ -93,28 +95,24 @@ class PostgresIndex(Index):
         with self._begin() as (connection, is_ours), closing(connection.cursor()) as cursor:
             if is_ours:  # a search sees one moment, and a writer sees what the writer before it committed
                 cursor.execute(f"SET TRANSACTION ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ'}")
-            unsubscribe = token.on_cancellation_requested(connection.cancel if is_ours else lambda: None)
-            try:
-                yield _PostgresTables(cursor, f"{self.name}_")
-            except Exception:
-                token.raise_if_cancelled()
-                raise
-            finally:
-                unsubscribe()
+            with _cancelling(connection, token):
+                yield _PostgresTables(cursor, f"{self.name}_", token)
 
 
 class _PostgresTables(Tables):
     blob = "BYTEA"
     texts = "{t}texts"
 
-    def __init__(self, cursor: Any, prefix: str) -> None:
-        self._cursor, self._prefix = cursor, prefix
+    def __init__(self, cursor: Any, prefix: str, token: CancellationToken) -> None:
+        self._cursor, self._prefix, self._token = cursor, prefix, token
         self.has_vectors = False
 
     def find(self) -> bool:
         """Whether the tables exist. It is asked each time, since the transaction that made them may be rolled back."""
         sql = "SELECT to_regclass('{t}settings') IS NOT NULL, to_regclass('{t}vectors') IS NOT NULL"
         [(exists, self.has_vectors)] = self.query(sql)
+        if exists and int(version := self.settings()["version"]) > FORMAT_VERSION:
+            raise StoredDataError(f"The tables {self._prefix}* have format version {version}; upgrade agent-sync-sdk.")
         return bool(exists)
 
     def create(self, with_vectors: bool) -> None:
@@ -172,6 +170,7 @@ class _PostgresTables(Tables):
         return Cosines(rows["number"], rows["cosine"], allowed)
 
     def _sql(self, sql: str) -> str:
+        self._token.raise_if_cancelled()  # the server ignores a cancel that comes between two statements
         return sql.format(t=self._prefix).replace("?", "%s")
 
 
@@ -182,6 +181,28 @@ def _literal(vector: bytes) -> str:
 def _check_vendor(vendor: str) -> None:
     if vendor != "postgresql":
         raise ValueError(f"PostgresIndex needs a PostgreSQL database, not {vendor}; SQLiteIndex needs no server.")
+
+
+@contextmanager
+def _cancelling(connection: Any, token: CancellationToken) -> Iterator[None]:
+    """Have the server give up the block's statement when `token` is cancelled, and raise `AbortError` for that."""
+    lock, is_open = threading.Lock(), True
+
+    def cancel() -> None:
+        with lock:  # once the block has ended, the connection may be running someone else's statement
+            if is_open:
+                connection.cancel()
+
+    unsubscribe = token.on_cancellation_requested(partial(spawn, cancel))
+    try:
+        yield
+    except Exception:
+        token.raise_if_cancelled()
+        raise
+    finally:
+        unsubscribe()
+        with lock:
+            is_open = False
 
 
 @contextmanager

@@ -27,10 +27,10 @@ APPLICATION_ID = int.from_bytes(b"AgSi", "big")
 
 _SCHEMA = (
     SHARED_SCHEMA.format(t="", blob="BLOB", clustered=" WITHOUT ROWID")
-    + f"""
+    + """
 CREATE TABLE texts (scope INTEGER, number INTEGER, document INTEGER, is_live INTEGER, data BLOB, vector BLOB);
 CREATE UNIQUE INDEX live_texts ON texts (scope, number) WHERE is_live;
-INSERT INTO settings VALUES ('version', '{FORMAT_VERSION}'), ('erased_bytes', '0')
+INSERT INTO settings VALUES ('erased_bytes', '0')
 """
 )
 _RANGE = "is_live AND scope = ? AND number BETWEEN ? AND ?"

@@ -1,6 +1,6 @@
 """What an index keeps in its database, in the SQL that SQLite and PostgreSQL share.
 
-    settings    the format's version, and the embedder that made the vectors
+    settings    the embedder that made the vectors, and what a database needs for itself
     scopes      a scope's id, and the counts that BM25 needs
     documents   a document's key, its range of numbers, and a digest of its content
     texts       by number: a document's header, followed by its passages
