@@ -12,6 +12,7 @@ Theory of operation. Nothing here patches anything: `waits.py` wraps the blockin
 
 from __future__ import annotations
 
+import os
 import socket
 import sys
 import threading
@@ -81,6 +82,7 @@ class Block:
     def __init__(self, token: TokenLike | None, timeout: float | None) -> None:
         self.token = ScopedToken(token, timeout=timeout)
         self.is_binding = True
+        self._pid = os.getpid()  # a forked child shares the sockets, and must not cut its parent's work
         self.has_cut = False  # some work was cut short, so the block must not seem to have finished
         self.written_to: WeakSet[socket.socket] = WeakSet()
         self.kills: dict[Any, Callable[[], bool]] = {}  # for each child process; True means that it was alive
@@ -89,19 +91,18 @@ class Block:
     @property
     def is_stopped(self) -> bool:
         # The cause is known before the listeners have run, and a request must not slip out in between.
-        return self.is_binding and self.token._known_cause() is not None
+        return self.is_binding and self.token._known_cause() is not None and self._pid == os.getpid()
 
     def kill_children(self) -> None:
-        """Kill the processes that were started in the block."""
-        for child in list(self.kills):
+        """If it is stopped, kill the processes that were started in it."""
+        for child in list(self.kills) if self.is_stopped else ():
             if (kill := self.kills.pop(child, None)) and kill():
                 self.has_cut = True
 
     def close(self) -> None:
         """Release the tasks that are still in pools. Those of a stopped block stay stopped."""
         self.is_binding = self.is_stopped
-        if self.is_binding:
-            self.kill_children()
+        self.kill_children()
         self.token.close()
 
 
@@ -263,7 +264,7 @@ def new_block(token: TokenLike | None, timeout: float | None) -> Iterator[None]:
         finally:
             block.close()
     except BaseException as error:
-        is_ours = block.is_stopped if isinstance(error, Interrupted) else block.has_cut and not is_interrupt(error)
+        is_ours = block.is_stopped if _is_interrupted(error) else block.has_cut and not is_interrupt(error)
         if not is_ours:
             raise
         cause: BaseException | None = error
@@ -313,8 +314,14 @@ def on_stop(token: CancellationToken, function: Callable[[], object]) -> Iterato
         scope.close()
 
 
+def _is_interrupted(error: BaseException) -> bool:
+    if not isinstance(error, Exception) and hasattr(error, "exceptions"):  # a task group's
+        return all(isinstance(each, Exception) or _is_interrupted(each) for each in error.exceptions)
+    return isinstance(error, Interrupted)
+
+
 def _is_from_outside(error: BaseException) -> bool:
-    return is_interrupt(error) and not isinstance(error, (Interrupted, GeneratorExit))
+    return is_interrupt(error) and not (_is_interrupted(error) or isinstance(error, GeneratorExit))
 
 
 def _is_handling_a_stop(since: BaseException | None = None) -> bool:

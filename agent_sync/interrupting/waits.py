@@ -217,8 +217,7 @@ def start_process(wait: Wait, original: Original, process: Any, /, *args: Any, *
             if child.returncode is not None:  # a command that has ended may leave a server behind on purpose
                 block.kills.pop(child, None)
         block.kills[process] = lambda: process.returncode is None and _kill_process(process)
-        if block.is_stopped:
-            block.kill_children()
+        block.kill_children()  # the cancel may have come while it was starting
 
 
 def wait_for_process(wait: Wait, original: Original, process: Any, /, *args: Any, **options: Any) -> Any:

@@ -277,3 +277,15 @@ def test_ctrl_c_does_not_wait_for_a_pools_tasks():
         task = pool.submit(time.sleep, LONG)
         raise KeyboardInterrupt
     assert isinstance(task.exception(), AbortError)
+
+
+@pytest.mark.skipif(not hasattr(asyncio, "TaskGroup"), reason="needs Python 3.11")
+def test_it_is_found_inside_an_exception_group():
+    async def blocking():
+        time.sleep(LONG)
+
+    async def main():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(blocking())
+
+    stop(lambda: asyncio.run(main()))

@@ -150,3 +150,18 @@ assert request.parent.span_id == outer.context.span_id
 ThreadingInstrumentor().uninstrument()
 check()
 """)
+
+
+def test_a_forked_child_that_exits_through_the_block_kills_nothing_of_its_parents():
+    python("""
+import os, subprocess, sys, warnings
+from agent_sync import interruptible
+warnings.simplefilter("ignore")
+with interruptible():
+    process = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    if not (pid := os.fork()):
+        sys.exit()
+    os.waitpid(pid, 0)
+    process.communicate()
+assert process.returncode == 0
+""")
