@@ -93,3 +93,5 @@ from agent_sync.transport.session import cancellable_session as cancellable_sess
 from agent_sync.transport.sse import parse_sse_stream as parse_sse_stream
 
 __version__: str
+from agent_sync.errors import OutcomeUnknownError as OutcomeUnknownError
+from agent_sync.integrations.langchain import from_langchain_tool as from_langchain_tool

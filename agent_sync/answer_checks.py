@@ -2,24 +2,10 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any
-
 from agent_sync.decisions import AskAgain
 from agent_sync.errors import EmptyAnswerError
-from agent_sync.jsontext import decode_json
 from agent_sync.messages import AssistantMessage, Message
 from agent_sync.plugin import Plugin, Run
-
-_WRAPPERS = (
-    ("<tool_call>", "</tool_call>"),
-    ("```json", "```"),
-    ("```", "```"),
-    ("[TOOL_CALLS]", ""),
-    ("<|python_tag|>", ""),
-)
-_ARGUMENT_KEYS = {"arguments", "parameters", "args", "input"}
-_CALL_SYNTAX = r"<function=([\w-]+)>.*</function>|([\w-]+)\((?:\s*(?:\w+\s*=|[{\"'\d]).*)?\)"
 
 
 class EmptyAnswers(Plugin):
@@ -54,8 +40,13 @@ class TextualToolCalls(Plugin):
     def after_model(self, run: Run, message: AssistantMessage) -> AskAgain | None:
         if message.stop_reason != "stop" or not run.tools or not message.model or run.is_last_turn or self in run.state:
             return None
-        name = _name_called_in(message.text)
-        if name is None or not any(tool.name == name for tool in run.tools):
+        names = {tool.name for tool in run.tools}
+        if not any(name in message.text for name in names):
+            return None
+        from agent_sync.tools.leaked_calls import names_called_in  # most answers do not name a tool
+
+        name = next((name for name in names_called_in(message.text) if name in names), None)
+        if name is None:
             return None
         run.state[self] = True
         return AskAgain(
@@ -64,20 +55,3 @@ class TextualToolCalls(Plugin):
 
 
 ANSWER_CHECKS: tuple[Plugin, ...] = (EmptyAnswers(), TextualToolCalls())
-
-
-def _name_called_in(text: str) -> str | None:
-    text = text.strip()
-    for opening, closing in _WRAPPERS:
-        if text.startswith(opening):
-            text = text.removeprefix(opening).removesuffix(closing).strip()
-    if not text.startswith(("{", "[")):
-        match = re.fullmatch(_CALL_SYNTAX, text, re.DOTALL) if text.endswith((")", ">")) else None
-        return match and (match[1] or match[2])
-    try:
-        data: Any = decode_json(text)
-        data = data[0] if isinstance(data, list) else data
-        data = data["function"] if isinstance(data.get("function"), dict) else data
-        return str(data["name"]) if data.keys() & _ARGUMENT_KEYS else None
-    except (ValueError, LookupError, AttributeError):
-        return None

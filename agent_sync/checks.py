@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -60,3 +60,11 @@ def listed(name: str, items: Iterable[T]) -> list[T]:
     if isinstance(items, (str, Mapping)) or not isinstance(items, Iterable):
         raise TypeError(f"{name} must be a list, not {type(items).__name__}.")
     return list(items)
+
+
+def exception_classes(name: str, given: object) -> tuple[type[BaseException], ...]:
+    """One exception class or several, as a tuple for `isinstance`."""
+    kinds: tuple[Any, ...] = tuple(given) if isinstance(given, Iterable) else (given,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        raise TypeError(f"{name} must list exception classes, not {given!r}.")
+    return kinds

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any, NoReturn
 
 from agent_sync.answer_checks import ANSWER_CHECKS
-from agent_sync.checks import check_function, check_text, listed
+from agent_sync.checks import check_function, check_text, exception_classes, listed
 from agent_sync.limits import Limits, checked_limits
 from agent_sync.plugin import Plugin, Run, ToolLike
 from agent_sync.providers.model import Model
@@ -143,18 +143,11 @@ def _or_function(name: str, check: Callable[[Any], Any]) -> Callable[[Any], Any]
     return check_either
 
 
-def _checked_propagate(given: Any) -> tuple[type[BaseException], ...]:
-    kinds = tuple(given) if isinstance(given, Iterable) else (given,)
-    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-        raise TypeError(f"propagate must list exception classes, not {given!r}.")
-    return kinds
-
-
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "name": lambda name: name,
     "model": _or_function("model", resolve_model),
     "instructions": _or_function("instructions", checked_instructions),
     "limits": _or_function("limits", checked_limits),
     "plugins": lambda plugins: tuple(map(checked_plugin, listed("plugins", plugins))),
-    "propagate": _checked_propagate,
+    "propagate": lambda kinds: exception_classes("propagate", kinds),
 }

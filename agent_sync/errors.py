@@ -21,6 +21,10 @@ class ToolError(AgentSyncError):
     """Raise this in a tool to tell the model, in your words, what went wrong."""
 
 
+class OutcomeUnknownError(ToolError):
+    """Raise this in a tool that lost contact with a service, and may have acted. Its result's status is "unknown"."""
+
+
 class RunError(AgentSyncError):
     """A run did not complete. `result` is its `RunResult`, with all that it committed."""
 

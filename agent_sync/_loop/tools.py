@@ -16,9 +16,10 @@ from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import ambient_token
 from agent_sync.cancellation.workers import spawn
 from agent_sync.decisions import Approve, Deny, Pause, Resumption
-from agent_sync.errors import AbortError, ToolError, describe
+from agent_sync.errors import AbortError, OutcomeUnknownError, ToolError, describe
 from agent_sync.events import Event, ToolExecutionEnd, ToolExecutionStart
 from agent_sync.history.repair import PLACEHOLDERS
+from agent_sync.jsontext import well_formed
 from agent_sync.log import log
 from agent_sync.messages import ResultStatus, ToolCall, ToolResultMessage
 from agent_sync.providers.model import ToolSpec
@@ -202,11 +203,11 @@ class ToolRun:
         value = yield from tool.steps(self._arguments, ctx)
         given = value if isinstance(value, ToolResult) else ToolResult(value)
         try:
-            output = result_of(self.call, given.value)
+            output = result_of(self.call, given.value, self.run.limits.max_tool_result_chars)
         except Exception as error:
             if (
                 self.run.must_propagate(error)
-                or isinstance(error, (Pause, AbortError))
+                or isinstance(error, (Pause, AbortError, *tool.show_errors))
                 or hasattr(given.value, "__next__")
             ):
                 raise
@@ -223,12 +224,15 @@ class ToolRun:
         elif scope.is_cancellation_requested:
             text = self._explain(error)
         else:
-            return ToolResultMessage.error(self.call, self._explain(error))
+            status: ResultStatus = "unknown" if isinstance(error, OutcomeUnknownError) else "finished"
+            return ToolResultMessage.error(self.call, self._explain(error), status)
         return ToolResultMessage.error(self.call, f"{text}\n{_PARTLY_DONE}", "unknown")
 
     def _explain(self, error: BaseException) -> str:
         if isinstance(error, ToolError):
             return str(error) or "The tool failed."
+        if self.tool and isinstance(error, self.tool.show_errors):
+            return f"The tool failed with {type(error).__name__}: {well_formed(describe(error))}"
         # Only the class name goes to the model: messages hold URLs, SQL and keys.
         log.error("Tool %s raised", self.call.name, exc_info=error)
         return f"The tool failed with {type(error).__name__}."

@@ -256,6 +256,10 @@ def _call_model(
     message = run.call(answer.whole)
     answer.is_spent = True
     run.spend(answer.charge(message.usage))
+    if message.tool_calls:
+        from agent_sync.tools.slips import repair_calls  # an agent with no tools never loads it
+
+        message = run.call(repair_calls, message, answer.written_arguments(), request.tools)
     return message, shown
 
 

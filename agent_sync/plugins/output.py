@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -13,11 +14,12 @@ from pydantic_core import from_json
 from agent_sync.decisions import AskAgain
 from agent_sync.errors import OutputValidationError
 from agent_sync.events import Event, MessageStart, MessageUpdate, PartialOutput
-from agent_sync.jsontext import encode_json
+from agent_sync.jsontext import decode_json, encode_json
 from agent_sync.messages import AssistantMessage
 from agent_sync.plugin import Plugin, Run
 from agent_sync.providers.model import ModelRequest
-from agent_sync.tools.signature import UntitledSchema, describe_problems, why_no_schema
+from agent_sync.tools.signature import describe_problems, schema_and_repairer, why_no_schema
+from agent_sync.tools.slips import Repairer
 
 _LONGEST_ECHO = 4000
 _REPARSE_GROWTH = 64  # a partial answer is parsed again once it has grown by 1/64, which keeps the cost linear
@@ -41,7 +43,7 @@ class TypedOutput(Plugin):
     def __init__(self, output_type: Any) -> None:
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(output_type)
-            schema = self._adapter.json_schema(schema_generator=UntitledSchema)
+            schema, self._repairer = schema_and_repairer(self._adapter.json_schema)
         except Exception as error:
             raise TypeError(f"{output_type!r} cannot be an output_type{why_no_schema(error)}") from error
         if "$ref" in schema:  # a recursive model
@@ -50,7 +52,7 @@ class TypedOutput(Plugin):
         self._envelope: TypeAdapter[Any] | None = None
         if "properties" not in schema:
             self._envelope = TypeAdapter(create_model("Output", value=(output_type, ...)))
-            schema = self._envelope.json_schema(schema_generator=UntitledSchema)
+            schema, self._envelope_repairer = schema_and_repairer(self._envelope.json_schema)
         self._schema = schema
 
     def prepare_request(self, run: Run, request: ModelRequest) -> ModelRequest:
@@ -62,14 +64,14 @@ class TypedOutput(Plugin):
         elif type(event) is MessageUpdate and event.text:
             self._extend(run, run.state.setdefault((self, "draft"), _Draft()), event.text)
 
-    def after_model(self, run: Run, message: AssistantMessage) -> AskAgain | None:
+    def after_model(self, run: Run, message: AssistantMessage) -> AssistantMessage | AskAgain | None:
         if message.tool_calls or message.stop_reason == "length":
             return None
         self._show(run, run.state.get((self, "draft"), _Draft()))
         if message.stop_reason == "refusal":
             raise OutputValidationError("The model refused to answer.")
         try:
-            run.set_output(self.parse(message.text) if message.model else self.parse_result(message.text))
+            value, text = self._read(message.text) if message.model else (self.parse_result(message.text), message.text)
         except ValidationError as error:
             problems = describe_problems(error)
             if not message.model:
@@ -84,11 +86,32 @@ class TypedOutput(Plugin):
                 " Answer again, with only JSON that matches the schema."
             )
         run.state[self] = 0  # a follow-up's answer has its own tries
-        return None
+        run.set_output(value)
+        if text == message.text or text.strip() == _unfenced(message.text).strip():
+            return None
+        # Guardrails and the transcript get the JSON that the output was really made from.
+        citations = tuple(each.replace(start=None, end=None) for each in message.citations)
+        return message.replace(text=text, citations=citations)
 
-    def parse(self, text: str) -> Any:
+    def parse(self, answer: str) -> Any:
         """The typed value of an answer. Raises pydantic's `ValidationError`."""
-        text = _unfenced(text)
+        return self._read(answer)[0]
+
+    def _read(self, answer: str) -> tuple[Any, str]:
+        """The typed value, and the JSON that it was made from."""
+        text = _json_in(answer)
+        is_enveloped = self._envelope and re.match(r'\s*\{\s*"value"', text)
+        repairer = self._envelope_repairer if is_enveloped else self._repairer
+        if repairer.has_decimals:  # it would be valid without its last digits
+            text = _repaired(text, repairer)
+        try:
+            return self._validate(text), text
+        except ValidationError:
+            if (repaired := _repaired(text, repairer)) is text:
+                raise
+        return self._validate(repaired), repaired
+
+    def _validate(self, text: str) -> Any:
         if self._envelope is None:
             return self._adapter.validate_json(text)
         try:
@@ -102,7 +125,7 @@ class TypedOutput(Plugin):
             raise
 
     def parse_result(self, text: str) -> Any:
-        """As `parse`, for a tool's final result. That has no envelope, and no quotes if it is a string."""
+        """The typed value of a tool's final result, which has no envelope, and no quotes if it is a string."""
         try:
             return self._adapter.validate_json(text or "null")
         except ValidationError:
@@ -119,8 +142,10 @@ class TypedOutput(Plugin):
     def _show(self, run: Run, draft: _Draft) -> None:
         draft.parsed_length = draft.length
         draft.pieces[:] = ["".join(draft.pieces)]
+        text = draft.pieces[0]
+        fence = 0 if text.lstrip().startswith(("{", "[")) else max(text.find("```"), 0)
         try:
-            value = from_json(_unfenced(draft.pieces[0]), allow_partial="trailing-strings")
+            value = from_json(_unfenced(text[fence:]), allow_partial="trailing-strings")
         except (ValueError, TypeError):
             return
         if self._envelope and isinstance(value, dict):
@@ -146,4 +171,38 @@ def _cached(output_type: Any, spelling: str) -> TypedOutput:  # unions are equal
 
 def _unfenced(text: str) -> str:
     text = text.strip()
-    return text.removeprefix("```").removeprefix("json").removesuffix("```") if text.startswith("```") else text
+    return re.sub(r"(?i)\A```(?:json)?", "", text).removesuffix("```") if text.startswith("```") else text
+
+
+def _json_in(answer: str) -> str:
+    """The one piece of JSON among an answer's words. With none, or with several, it is the whole answer."""
+    whole = _unfenced(answer)
+    if whole.lstrip()[:1] + whole.rstrip()[-1:] in ("{}", "[]", '""') and "\n```" not in whole:
+        return whole
+    fenced = {block.strip() for block in re.split(r"(?m)^[ \t]*```\w*[ \t\r]*$", answer)[1::2]}
+    # From the first bracket to the last, so that a whole object inside one that was cut short is not taken for it.
+    places = [bracket.start() for bracket in re.finditer(r"[][{}]", answer)]
+    bracketed = [answer[places[0] : places[-1] + 1]] if places else []
+    bracketed = [each for each in bracketed if '":' in each]  # "see [1]" is not an answer
+    found = [*filter(_is_json, fenced)] or [*filter(_is_json, bracketed)]
+    return found[0] if len(found) == 1 else whole
+
+
+def _is_json(text: str) -> bool:
+    try:
+        Repairer({}).read(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _repaired(text: str, repairer: Repairer) -> str:
+    """It is the same object if there is nothing to repair."""
+    try:
+        data = repairer.read(text)
+    except ValueError:
+        return text
+    with suppress(ValueError):
+        if data == decode_json(text):
+            return text
+    return encode_json(data).decode()

@@ -75,6 +75,10 @@ class Accumulator:
         usage = self._usage or self._estimate_usage()
         return self._message(stop_reason=stop_reason, tool_calls=tuple(calls), usage=usage, replay=finish.replay)
 
+    def written_arguments(self) -> list[str]:
+        """Each call's arguments as the model wrote them, with every digit of their numbers."""
+        return ["".join(call.arguments) for call in self._calls.values()]
+
     def cut(self, stop_reason: StopReason, error_message: str | None) -> AssistantMessage:
         """The message of a call that was cancelled or failed: its text, and none of its tool calls."""
         may_be_billed = self.has_output or self._usage or (stop_reason == "aborted" and self._request.status.sent)

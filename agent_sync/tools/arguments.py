@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
+from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel, RootModel
@@ -33,6 +34,8 @@ def with_numbers_read(written: Any, validated: Any) -> Any:
         return [
             with_numbers_read(item, validated[place] if is_parallel else None) for place, item in enumerate(written)
         ]
+    if type(validated) is Decimal and isinstance(written, str):  # as text it keeps its digits, but cannot be compared
+        return float(validated)
     return validated if type(validated) in (bool, int, float) else written
 
 

@@ -19,6 +19,7 @@ from agent_sync.errors import ToolError
 from agent_sync.jsontext import encode_json
 from agent_sync.tools.context import ToolContext
 from agent_sync.tools.docstring import read_docstring
+from agent_sync.tools.slips import DECIMAL, SELF_PARSED, Repairer
 
 _MOST_PROBLEMS = 10
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, cache_strings="keys")
@@ -29,6 +30,36 @@ class UntitledSchema(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+
+class _MarkedSchema(UntitledSchema):
+    """Adds what repair must know, and a model need not."""
+
+    def decimal_schema(self, schema: Any) -> Any:
+        return super().decimal_schema(schema) | {DECIMAL: True}
+
+    def function_before_schema(self, schema: Any) -> Any:
+        return _mark_if_users(super().function_before_schema(schema), schema)
+
+    def function_wrap_schema(self, schema: Any) -> Any:
+        return _mark_if_users(super().function_wrap_schema(schema), schema)
+
+    def function_plain_schema(self, schema: Any) -> Any:
+        return _mark_if_users(super().function_plain_schema(schema), schema)
+
+
+def _mark_if_users(json_schema: dict[str, Any], validator: Any) -> dict[str, Any]:
+    function = validator["function"]["function"]
+    is_pydantics = str(getattr(getattr(function, "func", function), "__module__", "")).startswith("pydantic.")
+    return json_schema if is_pydantics else json_schema | {SELF_PARSED: True}
+
+
+def schema_and_repairer(generate: Callable[..., dict[str, Any]]) -> tuple[dict[str, Any], Repairer]:
+    """From pydantic's method that makes a type's JSON Schema."""
+    marked = generate(schema_generator=_MarkedSchema)
+    written = repr(marked)
+    schema = generate(schema_generator=UntitledSchema) if DECIMAL in written or SELF_PARSED in written else marked
+    return schema, Repairer(marked, has_decimals=DECIMAL in written)
 
 
 class Signature:
@@ -52,7 +83,8 @@ class Signature:
 
         self.description, described = read_docstring(_docstring(source), parameters)
         self._context_names: list[str] = []
-        self._names: dict[str, str] = {}
+        self._names: dict[str, str] = {}  # of each field, as the model knows it
+        self._aliased: dict[str, str] = {}
         model_fields: dict[str, Any] = {}
         for parameter in parameters.values():
             annotation = _annotation(source, parameter, name)
@@ -61,7 +93,6 @@ class Signature:
                 continue
             # Fields get neutral names, since a parameter may be called `json`, `copy` or `_id`.
             key = f"p{len(model_fields)}"
-            self._names[key] = parameter.name
             default = ... if parameter.default is parameter.empty else parameter.default
             for note in getattr(annotation, "__metadata__", ()):
                 if isinstance(note, str):
@@ -69,14 +100,15 @@ class Signature:
             if default is None and annotation is not Any and typing.get_origin(annotation) is not Annotated:
                 annotation = typing.Optional[annotation]  # noqa: UP045 - not every annotation has `|`
             alias = _alias(annotation, default)
-            if alias and parameter.name in described:
-                described[alias] = described.pop(parameter.name)
-            field = Field(alias=alias or parameter.name)
+            if alias:
+                self._aliased[alias], described[alias] = parameter.name, described.pop(parameter.name, "")
+            self._names[key] = alias or parameter.name
+            field = Field(alias=self._names[key])
             # An explicit `...` would override a default given as `Annotated[int, Field(default=20)]`.
             model_fields[key] = (Annotated[annotation, field], Field() if default is ... else default)
         try:
             self._model = create_model(name, __config__=_STRICT, **model_fields)
-            self.schema: dict[str, Any] = self._model.model_json_schema(schema_generator=UntitledSchema)
+            self.schema, self.repairer = schema_and_repairer(self._model.model_json_schema)
         except Exception as error:
             raise TypeError(f"{name} cannot be a tool{why_no_schema(error)}") from error
         del self.schema["title"]
@@ -85,7 +117,7 @@ class Signature:
                 self.schema["properties"][key].setdefault("description", text)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Typed keywords, sharing nothing with the transcript. Raises `ToolError` with what the model must fix."""
+        """Typed arguments, sharing nothing with the transcript. Raises `ToolError` with what the model must fix."""
         try:
             values = self._model.model_validate_json(encode_json(arguments))
         except ValidationError as error:
@@ -95,9 +127,10 @@ class Signature:
             raise ToolError(f"Invalid arguments; the tool did not run. {min(unknown)}: Extra inputs are not permitted")
         return {self._names[key]: value for key, value in vars(values).items()}
 
-    def context_keywords(self, ctx: ToolContext) -> dict[str, ToolContext]:
-        """The parameters that are hidden from the model."""
-        return dict.fromkeys(self._context_names, ctx)
+    def keywords(self, arguments: dict[str, Any], ctx: ToolContext) -> dict[str, Any]:
+        """What the function is called with: validated arguments under its own names, and the hidden parameters."""
+        named = {self._aliased.get(key, key): value for key, value in arguments.items()}
+        return named | dict.fromkeys(self._context_names, ctx)
 
 
 _known: weakref.WeakKeyDictionary[Any, dict[bool, Signature]] = weakref.WeakKeyDictionary()

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Generator, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from agent_sync.checks import check_function, check_seconds, listed
+from agent_sync.checks import check_function, check_seconds, exception_classes, listed
 from agent_sync.messages import ToolCall
 from agent_sync.plugin import Run, ToolLike
 from agent_sync.tools.context import ToolContext
@@ -20,8 +20,9 @@ R = TypeVar("R")
 
 Approval = bool | Callable[[ToolCall], bool]
 Enabled = bool | Callable[[Run], object]
+ErrorKinds = type[BaseException] | Iterable[type[BaseException]]
 
-_OPTIONS = ("parallel", "timeout", "needs_approval", "enabled")
+_OPTIONS = ("parallel", "timeout", "needs_approval", "enabled", "show_errors")
 
 
 class Tool:
@@ -48,6 +49,7 @@ class Tool:
         timeout: float | None = None,
         needs_approval: Approval = False,
         enabled: Enabled = True,
+        show_errors: ErrorKinds = (),
     ) -> None:
         if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", name):
             raise ValueError(
@@ -62,7 +64,7 @@ class Tool:
             check_function("needs_approval", needs_approval)
         self.name, self.description, self.parameters = name, description, parameters
         self.parallel, self.timeout, self.needs_approval = parallel, timeout, needs_approval
-        self.enabled = enabled
+        self.enabled, self.show_errors = enabled, exception_classes("show_errors", show_errors)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments that `execute` will get. Raise `ToolError` to send the call back to the model."""
@@ -106,6 +108,7 @@ class FunctionTool(Tool, Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self.function = function
         self._signature = signature_of(function, str(name))
+        self.argument_repairer = self._signature.repairer
         super().__init__(str(name), description or self._signature.description, self._signature.schema, **options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -139,7 +142,7 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def execute(self, arguments: dict[str, Any], ctx: ToolContext) -> Any:
         function: Callable[..., Any] = self.function
-        value = function(**arguments, **self._signature.context_keywords(ctx))
+        value = function(**self._signature.keywords(arguments, ctx))
         if inspect.iscoroutine(value):  # a decorator hid it from the check at definition
             value.close()
             raise TypeError(f"{self.name} cannot be a tool because it is async; use a plain def.")
@@ -163,6 +166,7 @@ def tool(
     timeout: float | None = None,
     needs_approval: Approval = False,
     enabled: Enabled = True,
+    show_errors: ErrorKinds = (),
 ) -> FunctionTool[P, R]: ...
 
 
@@ -175,6 +179,7 @@ def tool(
     timeout: float | None = None,
     needs_approval: Approval = False,
     enabled: Enabled = True,
+    show_errors: ErrorKinds = (),
 ) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
 
 
@@ -195,6 +200,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         needs_approval: Pause the run for a person's decision. It is a bool, or a function of the call.
         enabled: Whether it is offered and may run. It is a bool, or a function of the run, which is asked before
             each model call and again before the tool runs.
+        show_errors: Exception classes whose messages the model is given. Of any other it gets only the class's name.
     """
     return functools.partial(FunctionTool, **options) if function is None else FunctionTool(function, **options)
 

@@ -74,7 +74,7 @@ def test_only_a_refusal_is_known_not_to_have_run(status, may_have_run):
     with scripted({"tools/call": status}) as (server, peer):
         result = use(server, "look")
     assert result.is_error and f"HTTP {status}" in result.text and peer.methods.count("tools/call") == 1
-    assert ("may or may not have taken effect" in result.text) == may_have_run
+    assert ("may or may not have taken effect" in result.text) == (result.status == "unknown") == may_have_run
 
 
 def test_an_image_is_sent_once_with_its_real_type_and_the_data_beside_it_is_kept():

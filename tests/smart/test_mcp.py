@@ -131,7 +131,7 @@ def test_the_child_gets_its_env_and_not_our_keys(stdio):
 def test_a_child_that_dies_gives_an_error_result_and_is_started_again(stdio):
     before = use(stdio, "process_id").text
     death = use(stdio, "die")
-    assert death.is_error and "may or may not have taken effect" in death.text
+    assert death.status == "unknown" and "may or may not have taken effect" in death.text
     assert int(use(stdio, "process_id").text) != int(before)
 
 
@@ -160,6 +160,36 @@ def test_a_changed_list_of_tools_is_noticed(mcp):
     use(mcp, "learn", name="whistle")
     assert eventually(lambda: "whistle" in [each.name for each in mcp.tools()])
     assert use(mcp, "whistle").text == "Learnt."
+
+
+def test_the_plugin_follows_the_servers_tools_and_brings_its_instructions(mcp, caplog):
+    def hum() -> str:
+        return "Ours."
+
+    def once_learnt(request):
+        assert eventually(lambda: {"sing", "hum"} <= {each.name for each in mcp.tools()})
+        return call("add", a=1, b=1)
+
+    learn = say(calls=[("learn", {"name": "hum"}), ("learn", {"name": "sing"})])
+    steps = iter([lambda request: learn, once_learnt, lambda request: say(calls=[("sing", {}), ("hum", {})])])
+    model = ScriptedModel(lambda request: next(steps, lambda request: "Done.")(request))
+    plugin = mcp.plugin(needs_approval=lambda call: call.name == "sing")
+    agent = Agent(model, instructions="Be brief.", tools=[hum], plugins=[plugin])
+    paused = agent.invoke("Go")
+    result = agent.resume(paused.checkpoint, {paused.pending[0].id: True})
+    assert [each.text for each in results(result)[-2:]] == ["Learnt.", "Ours."] and "'hum' is left out" in caplog.text
+    assert {request.instructions for request in model.requests} == {"Be brief.\n\nCount carefully."}
+
+
+def test_tools_that_are_not_enabled_are_not_offered_nor_their_instructions(stdio):
+    def is_staff(run):
+        return run.context == "staff"
+
+    model = ScriptedModel(lambda request: "Hi.")
+    agent = Agent(model, tools=stdio.tools("add", enabled=is_staff), plugins=[stdio.plugin("die", enabled=is_staff)])
+    for context in ("guest", "staff"):
+        agent.invoke("Go", context=context)
+    assert [(len(each.tools), each.instructions) for each in model.requests] == [(0, None), (2, "Count carefully.")]
 
 
 def test_an_image_of_megabytes_arrives(mcp):

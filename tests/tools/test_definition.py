@@ -223,18 +223,20 @@ def test_a_field_gives_a_default_or_another_name():
         size: Annotated[int, Field(default=20)],
         tags: Annotated[list[str], Field(default_factory=list)],
         in_: str = Field("all", alias="in"),
-    ) -> None:
+    ) -> list:
         """List.
 
         Args:
             from_: The first row.
         """
+        return [from_, size, tags, in_]
 
     made = tool(page)
     assert list(made.parameters["properties"]) == ["from", "size", "tags", "in"]
     assert made.parameters["required"] == ["from"]
     assert made.parameters["properties"]["from"]["description"] == "The first row."
-    assert made.validate({"from": 1, "in": "new"}) == {"from_": 1, "size": 20, "tags": [], "in_": "new"}
+    model = ScriptedModel(call("page", **{"from": 1, "in": "new"}), "Done.")
+    assert results(Agent(model, tools=[made]).invoke("Go"))[0].text == '[1,20,[],"new"]'
 
 
 def test_a_description_stays_beside_a_reference():

@@ -15,13 +15,16 @@ from agent_sync.integrations.mcp.connection import McpError
 from agent_sync.integrations.mcp.content import messages_of, parts_of
 from agent_sync.integrations.mcp.listings import Prompt, Resource, list_prompts, list_resources
 from agent_sync.integrations.mcp.session import Session
-from agent_sync.integrations.mcp.tools import Selection, resource_tools
+from agent_sync.integrations.mcp.tools import McpPlugin, Selection, resource_tools
 from agent_sync.integrations.mcp.transports import HttpLink, StdioLink
 from agent_sync.messages import Media, Message
+from agent_sync.plugin import Plugin
 from agent_sync.providers.address import clean_headers
-from agent_sync.tools.tool import Approval, Tool
+from agent_sync.tools.tool import Approval, Enabled, Tool
 
 StrPath = str | os.PathLike[str]
+
+_TIMEOUT = 300
 
 
 class McpServer:
@@ -103,8 +106,9 @@ class McpServer:
         *,
         prefix: str = "",
         parallel: bool = False,
-        timeout: float | None = 300,
+        timeout: float | None = _TIMEOUT,
         needs_approval: Approval = False,
+        enabled: Enabled = True,
     ) -> list[Tool]:
         """The tools that the server has now.
 
@@ -113,8 +117,17 @@ class McpServer:
             prefix: Goes before each name, to keep two servers' tools apart.
             parallel: As for `@tool`, like the rest.
         """
-        options: dict[str, Any] = {"parallel": parallel, "timeout": timeout, "needs_approval": needs_approval}
+        options = {"parallel": parallel, "timeout": timeout, "needs_approval": needs_approval, "enabled": enabled}
         return Selection(self._session, only, prefix, options).tools()
+
+    def plugin(self, only: Iterable[str] | None = None, *, prefix: str = "", **options: Any) -> Plugin:
+        """The server's tools, kept up to date as the server changes them, and its instructions.
+
+            agent = Agent("openai:gpt-5-mini", plugins=[server.plugin(needs_approval=True)])
+
+        The arguments are those of `tools`.
+        """
+        return McpPlugin(Selection(self._session, only, prefix, {"timeout": _TIMEOUT} | options))
 
     def resources(self) -> list[Resource]:
         """The documents and data that the server offers, and then its templates for addresses of more."""
