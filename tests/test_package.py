@@ -1,5 +1,6 @@
 import ast
 import configparser
+import graphlib
 import inspect
 import json
 import os
@@ -94,6 +95,7 @@ PROGRAM = """
 from pydantic import BaseModel
 from typing_extensions import assert_type
 import threading
+from agent_sync import ToolResult
 from agent_sync import Agent, CancellationToken, Conversation, Plugin, Run, ToolContext, create_smart_agent, tool
 
 class City(BaseModel):
@@ -119,6 +121,20 @@ with agent.stream("Hi", history=[{"role": "user", "content": "Hi"}], cancellatio
     for text in run.iter_text():
         assert_type(text, str)
     assert_type(run.result().output, City)
+
+def greet(ctx: ToolContext[City]) -> ToolResult:
+    ctx.run.stop_after_turn()
+    return ToolResult(assert_type(ctx.context, City).name, final=True)
+
+tools = [tool(greet, enabled=lambda run: run.id)]
+shaped = Agent(lambda run: "openai:gpt-5", instructions=lambda run: run.name, tools=tools)
+assert_type(agent.replace(instructions="Brief.").invoke("Hi", tool_choice="required").output, City)
+assert_type(shaped.replace(output_type=City).invoke("Hi").output, City)
+for event in shaped.stream("Hi"):
+    if event.type == "tool_execution_end":
+        assert_type(event.result.is_error, bool)
+    elif event.type == "subagent_event" and event.event.type == "message_update":
+        assert_type(event.event.text, str)
 """
 
 
@@ -144,3 +160,16 @@ def test_the_advice_for_each_extra_installs_what_the_extra_does():
     extras = {name: value.split() for name, value in setup["options.extras_require"].items()}
     advice = {name: shlex.split(packages) for name, packages in agent_sync.errors.EXTRAS.items()}
     assert advice == {name: extras[name] for name in extras.keys() - {"test", "dev", "bench"}}
+
+
+def test_no_modules_import_each_other_even_for_types():
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "agent_sync").rglob("*.py")
+    }
+    imports = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            for alias in node.names if isinstance(node, ast.ImportFrom) and node.module in paths else ():
+                imports[name].add(inner if (inner := f"{node.module}.{alias.name}") in paths else node.module)
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(paths)

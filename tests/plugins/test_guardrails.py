@@ -2,15 +2,20 @@ import pytest
 
 from agent_sync import (
     Agent,
+    AssistantMessage,
+    Deny,
     CancellationToken,
+    Handoffs,
+    ToolContext,
+    UserMessage,
     deny_longer_than,
     deny_pattern,
     input_guardrail,
     judged_by,
     output_guardrail,
+    tool,
 )
-from agent_sync.testing import ScriptedModel, call, say, silence
-from agent_sync.testing.invariants import check_run
+from agent_sync.testing import ScriptedModel, call, check_run, say, silence
 from tests.support import PATIENCE, hooks, once_served, raises, roles, texts
 
 NO_SECRETS = deny_pattern("secret", "No secrets.")
@@ -81,3 +86,78 @@ def test_what_the_run_lets_through_its_judge_does_too():
     with pytest.raises(TimeoutError) as caught:
         Agent(ScriptedModel("Hello"), guardrails=[guardrail], propagate=[TimeoutError]).invoke("Hi")
     assert caught.value.agent_result.cancelled
+
+
+CARD = output_guardrail(deny_pattern(r"\b4111\b"))
+PASSWORD = input_guardrail(deny_pattern("password"))
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        say(r'{"value": {"a": ["Card:\n4111"]}}'),
+        say(r'{"value": {"a": ["\u0034111"]}}'),
+        say(r'{"value": {"key\t4111": []}}'),
+        say('```json\n{"value": {"a": ["\\"Card\\"\\n4111"]}}\n```'),
+        say(r'{"value": {"a": ["Card:\n4111 and \u00', end="length"),
+    ],
+)
+def test_an_output_guardrail_sees_the_strings_inside_a_typed_answer(reply):
+    stream = Agent(ScriptedModel(reply), output_type=dict[str, list[str]], guardrails=[CARD]).stream("Go")
+    assert "111" not in repr([event.to_dict() for event in stream if event.type.startswith(("message_up", "partial"))])
+    assert (stream.result().status, stream.result().value, stream.result().content) == ("blocked", None, "")
+
+
+def test_a_judge_is_asked_once_for_a_typed_answer_behind_a_fence_that_nobody_has_seen():
+    judge = Agent(ScriptedModel(lambda request: "ALLOW"))
+    model = ScriptedModel(lambda request: r'{"value": ["a", "b\nc"]}')
+    agent = Agent(model, output_type=list[str], guardrails=[output_guardrail(judged_by(judge))])
+    ids = [agent.invoke("Go").run_id for _ in range(2)]
+    prompts = [request.messages[0].text for request in judge.model.requests]
+    assert (
+        len(set(prompts)) == len(prompts) == 2
+        and "b\nc" in prompts[0]
+        and not any(id in "".join(prompts) for id in ids)
+    )
+
+
+def test_a_sub_agents_question_passes_its_parents_output_guardrail():
+    def ask(ctx: ToolContext) -> str:
+        return ctx.ask("Use card 4111?")
+
+    child = Agent(ScriptedModel(call("ask")), name="child", tools=[ask])
+    stream = Agent(ScriptedModel(call("child", task="Pay")), tools=[child.as_tool()], guardrails=[CARD]).stream("Go")
+    check_run(events := list(stream), stream.result())
+    assert stream.result().status == "blocked" and "card 4111" not in repr([event.to_dict() for event in events])
+
+
+@pytest.mark.parametrize(("end", "shown"), [("4111", "Card "), ("none", "Card is none")])
+def test_a_guardrail_that_joins_in_the_middle_of_an_answer_withholds_the_rest(end, shown):
+    join = hooks(on_event=lambda run, event: event.type == "message_update" and run.add_plugin(CARD))
+    assert "".join(Agent(ScriptedModel(say("Card ", "is ", end)), plugins=[join]).stream("Go").iter_text()) == shown
+
+
+def test_a_handoff_keeps_what_other_plugins_withhold():
+    redact = hooks(after_model=lambda run, message: message.replace(text=message.text.replace("4111", "****")))
+    redact.withholds_text = True
+    target = Agent(ScriptedModel(say("Card ", "4111")), name="target")
+    plugins = [hooks(session_start=lambda run: run.add_plugin(redact)), Handoffs(target)]
+    stream = Agent(ScriptedModel(call("transfer_to_target")), plugins=plugins).stream("Go")
+    assert list(stream.iter_text()) == ["Card ****"]
+
+
+def test_a_targets_guardrail_sees_an_earlier_denials_reason():
+    target = Agent(ScriptedModel(), name="target", guardrails=[PASSWORD])
+    model = ScriptedModel(call("reset"), call("transfer_to_target"))
+    agent = Agent(model, tools=[tool(lambda: None, name="reset", needs_approval=True)], plugins=[Handoffs(target)])
+    paused = agent.invoke("Go")
+    assert agent.resume(paused.checkpoint, {paused.pending[0].id: Deny("My password is x")}).status == "blocked"
+
+
+def test_blocked_messages_are_dropped_from_a_browsers_history_wherever_they_stand():
+    said = ["Hello", "my password", "Sorry", "password again"]
+    history = [each for text in said for each in (UserMessage(text=text, unchecked=True), AssistantMessage(text="OK"))]
+    agent = Agent(ScriptedModel("Fine."), guardrails=[PASSWORD])
+    result = agent.invoke("Go on", history=history)
+    assert [m.text for m in result.messages if m.role == "user"] == ["Hello", "Sorry", "Go on"]
+    assert agent.invoke(history=history[:-1]).status == "blocked" and len(agent.model.requests) == 1
