@@ -9,6 +9,7 @@ nav:
       - agents.md
       - cancellation.md
       - tools.md
+      - per-user.md
       - messages.md
       - providers.md
       - plugins.md

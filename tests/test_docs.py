@@ -1,4 +1,7 @@
-"""Each page's `python` blocks run in order, as one script. `py` blocks are fragments, and are only compiled."""
+"""Each page's `python` blocks run in order, as one script, and must print each `text` block that follows one.
+
+`py` blocks are fragments, and are only compiled.
+"""
 
 import os
 import re
@@ -40,6 +43,10 @@ def test_the_examples_run(page, server, tmp_path):
     if missing := re.search(r"needs the '\w+' extra|No module named '(?!agent_sync)\w+'", done.stderr):
         pytest.skip(missing[0])
     assert done.returncode == 0, done.stderr
+    shown = re.findall(
+        r"^```python\n(?:(?!```).*\n)*```\n\n```text\n((?:(?!```).*\n)*)```", page.read_text(), re.MULTILINE
+    )
+    assert [output for output in shown if output not in done.stdout] == [], done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

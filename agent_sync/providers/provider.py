@@ -205,7 +205,7 @@ class HttpModel:
 
 def _chunks(call: ModelCall) -> Generator[Chunk, None, None]:
     yield from call.chunks()  # type: ignore[misc]  # None comes only with an alarm
-    if call.error:
+    if call.error is not None:
         raise call.error
 
 
