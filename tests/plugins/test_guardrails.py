@@ -3,8 +3,8 @@ import pytest
 from agent_sync import (
     Agent,
     AssistantMessage,
-    Deny,
     CancellationToken,
+    Deny,
     Handoffs,
     ToolContext,
     UserMessage,
