@@ -28,6 +28,8 @@ _PROVIDERS = {
     "openai-chat": "openai",
     "azure": "azure.ai.openai",
     "bedrock": "aws.bedrock",
+    "mistral": "mistral_ai",
+    "xai": "x_ai",
     "gemini": "gcp.gemini",
     "vertex": "gcp.vertex_ai",
 }

@@ -40,8 +40,11 @@ class _Writer:
     def parts(self, value: Any) -> list[str | Media]:
         value = self._read(value)
         if type(value) in (list, tuple):
-            value = [self._read(item) for item in value]
-            if any(type(item) is Media for item in value):
+            kinds = set(map(type, value))
+            if any(map(reader_for, kinds)):
+                value = [self._read(item) for item in value]
+                kinds = set(map(type, value))
+            if Media in kinds:
                 return [part for item in value for part in self._parts_of_one(item)]
         return self._parts_of_one(value)
 
@@ -58,7 +61,7 @@ class _Writer:
     def _json(self, data: Any) -> str:
         try:
             return to_json(data, fallback=self._simplify, inf_nan_mode="strings").decode()
-        except ValueError:  # it holds bytes or a file name that are not UTF-8
+        except ValueError:  # it holds bytes or a file name that are not UTF-8, or a model holds a missing date
             return encode_json_leniently(data, self._simplify_bytes)
 
     def _read(self, value: Any) -> Any:
@@ -78,9 +81,11 @@ class _Writer:
 
     def _plain(self, value: Any) -> Any:
         """pydantic would drop a named tuple's names, and read beneath a list's subclass, such as a form's errors."""
-        if type(value) in _ATOMS:
+        kind = type(value)
+        if kind in _ATOMS or (BaseModel in kind.__mro__ and kind is not Media):
             return value
-        value = self._read(value)
+        if kind not in (dict, list, float):
+            value = self._read(value)
         if isinstance(value, float):
             return value if value == value else None  # NaN is how data libraries write a missing number
         if isinstance(value, dict):
@@ -104,15 +109,7 @@ class _Writer:
             return [self._plain(item) for item in value]
         if dataclasses.is_dataclass(type(value)) and not hasattr(value, "__pydantic_serializer__"):
             return {field.name: self._plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-        if isinstance(value, BaseModel):
-            return self._plain(self._dump(value))
         return value
-
-    def _dump(self, model: BaseModel) -> Any:
-        try:
-            return to_jsonable_python(model, fallback=self._simplify)
-        except (TypeError, ValueError):  # a missing date of pandas passes for a datetime, but cannot be written as one
-            return model.model_dump(by_alias=True)
 
     def _key(self, key: Any) -> Any:
         return tuple(map(self._key, key)) if isinstance(key, tuple) else self._read(key)
@@ -147,7 +144,12 @@ class _Writer:
     def _simplify_bytes(self, value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
-        return to_jsonable_python(value, bytes_mode="base64", fallback=self._simplify)
+        try:
+            return to_jsonable_python(value, bytes_mode="base64", fallback=self._simplify)
+        except (TypeError, ValueError):  # a missing date of pandas passes for a datetime, but cannot be written as one
+            if not isinstance(value, BaseModel):
+                raise
+            return self._plain(value.model_dump(by_alias=True))
 
 
 def _column_names(row: Any) -> Sequence[str]:

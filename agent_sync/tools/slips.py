@@ -72,6 +72,7 @@ class Repairer:
 
     def __init__(self, schema: Schema, *, has_decimals: bool = False) -> None:
         self._schema = schema
+        self._known: dict[int, list[Schema]] = {}  # by the id of a part of the schema
         self.has_decimals = has_decimals
         """If so, only `read` keeps every digit."""
 
@@ -91,10 +92,11 @@ class Repairer:
         kind = type(value)
         if not isinstance(schema, dict) or kind in (bool, float, type(None)):
             return value
-        if kind in (str, int) and schema.get("type") == _KINDS[kind]:
-            return value
-        options = self._options(schema)
-        fix_slips = fix_slips and not any(SELF_PARSED in option for option in options)
+        options = self._known.get(id(schema)) or self._known.setdefault(id(schema), self._options(schema))
+        for option in options:
+            if kind in (str, int) and option.get("type") == _KINDS[kind]:
+                return value
+            fix_slips = fix_slips and SELF_PARSED not in option
         if kind is dict:
             return self._repair_object(value, _only(options, "object", value), fix_slips)
         if kind is list:
