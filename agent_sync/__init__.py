@@ -46,6 +46,7 @@ _EXPORTS = {
         "RunError",
         "StoredDataError",
         "ToolError",
+        "UnreadableCallError",
     ],
     "events": ["AnyEvent", "Event", "Progress"],
     "history.stored": ["dump_messages", "load_messages"],
@@ -58,6 +59,7 @@ _EXPORTS = {
     "messages": [
         "EMPTY_USAGE",
         "AssistantMessage",
+        "Citation",
         "CustomMessage",
         "Media",
         "Message",
@@ -79,6 +81,7 @@ _EXPORTS = {
     "retrieval.sqlite": ["SQLiteIndex"],
     "result": ["RunResult"],
     "tools.context": ["ToolContext", "ToolResult"],
+    "tools.hosted": ["CodeExecution", "ImageGeneration", "WebFetch", "WebSearch"],
     "tools.tool": ["Tool", "tool"],
     "transport.retry": ["Retry"],
     "transport.session": ["cancellable_session"],

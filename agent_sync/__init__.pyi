@@ -34,6 +34,7 @@ from agent_sync.errors import RateLimitError as RateLimitError
 from agent_sync.errors import RunError as RunError
 from agent_sync.errors import StoredDataError as StoredDataError
 from agent_sync.errors import ToolError as ToolError
+from agent_sync.errors import UnreadableCallError as UnreadableCallError
 from agent_sync.events import AnyEvent as AnyEvent
 from agent_sync.events import Event as Event
 from agent_sync.events import Progress as Progress
@@ -43,6 +44,7 @@ from agent_sync.interrupting.patches import interruptible as interruptible
 from agent_sync.limits import Limits as Limits
 from agent_sync.messages import EMPTY_USAGE as EMPTY_USAGE
 from agent_sync.messages import AssistantMessage as AssistantMessage
+from agent_sync.messages import Citation as Citation
 from agent_sync.messages import CustomMessage as CustomMessage
 from agent_sync.messages import Media as Media
 from agent_sync.messages import Message as Message
@@ -86,6 +88,10 @@ from agent_sync.stores.sqlite import SQLiteStore as SQLiteStore
 from agent_sync.stores.store import Store as Store
 from agent_sync.tools.context import ToolContext as ToolContext
 from agent_sync.tools.context import ToolResult as ToolResult
+from agent_sync.tools.hosted import CodeExecution as CodeExecution
+from agent_sync.tools.hosted import ImageGeneration as ImageGeneration
+from agent_sync.tools.hosted import WebFetch as WebFetch
+from agent_sync.tools.hosted import WebSearch as WebSearch
 from agent_sync.tools.tool import Tool as Tool
 from agent_sync.tools.tool import tool as tool
 from agent_sync.transport.retry import Retry as Retry

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from agent_sync.messages import StopReason, Usage
+from agent_sync.messages import Citation, HostedCall, Media, StopReason, TokenLogprob, Usage
 from agent_sync.pricing import Price
 
 
@@ -42,6 +43,25 @@ class ToolCallDelta(Chunk):
     id: str = ""
     name: str = ""
     arguments: str = ""
+
+
+@dataclass(slots=True)
+class HostedCallReport(Chunk):
+    """The provider has begun, or has finished, a tool of its own. It replaces an earlier report with the same id."""
+
+    is_output: ClassVar[bool] = True
+    call: HostedCall
+    is_done: bool = False
+
+
+@dataclass(slots=True)
+class Additions(Chunk):
+    """More of what an answer has besides its words."""
+
+    is_output: ClassVar[bool] = True
+    citations: Sequence[Citation] = ()
+    media: Sequence[Media] = ()
+    logprobs: Sequence[TokenLogprob] = ()
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from functools import cache
 from html import escape
 
 from agent_sync.jsontext import well_formed
-from agent_sync.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
+from agent_sync.messages import AssistantMessage, Citation, Message, ToolCall, ToolResultMessage
 
 _LONGEST_FOLD = 10_000  # characters: a notebook's file holds all that it displays
 
@@ -45,12 +45,43 @@ def transcript_html(messages: Iterable[Message], status: str | None = None) -> s
 def _answer(message: AssistantMessage, results: dict[str, ToolResultMessage]) -> Iterator[str]:
     if message.reasoning:
         yield _fold("reasoning", message.reasoning)
-    if message.text:
-        yield _renderer()(message.text)
+    for hosted in message.hosted_calls:
+        details = (json.dumps(each, ensure_ascii=False) for each in (hosted.arguments, hosted.output) if each)
+        yield _fold(hosted.name, *details)
+    yield from _cited_text(message)
+    for media in message.media:  # only one that is held as data, since the browser would fetch an address unasked
+        if media.data and media.media_type.startswith("image/"):
+            yield f'<img style="max-width:100%" alt="A generated image" src="{escape(media.as_url())}">'
     if message.stop_reason in ("aborted", "error", "length"):
         yield _block(_NOTE, "(cut short)")
     for call in message.tool_calls:
         yield _tool(call.name, _arguments(call), results.pop(call.id, None))
+
+
+def _cited_text(message: AssistantMessage) -> Iterator[str]:
+    """The text with a number after each cited passage, and then the sources under those numbers."""
+    sources: dict[str | None, tuple[int, Citation]] = {}
+    marks = set()
+    for each in message.citations:
+        number, _ = sources.setdefault(each.url or each.title, (len(sources) + 1, each))
+        if each.end is not None:
+            marks.add((each.end, number))
+    pieces: list[str] = []
+    start = 0
+    for end, number in sorted(marks):
+        pieces += message.text[start:end], f" [{number}]"
+        start = end
+    if message.text:
+        yield _renderer()("".join(pieces) + message.text[start:])
+    if sources:
+        yield f'<ol style="{_NOTE}">{"".join(f"<li>{_link(each)}</li>" for _, each in sources.values())}</ol>'
+
+
+def _link(source: Citation) -> str:
+    label = escape(source.title or source.url or "A source")
+    if not (source.url and source.url.startswith(("https://", "http://"))):
+        return label
+    return f'<a href="{escape(source.url)}" target="_blank" rel="noopener noreferrer">{label}</a>'
 
 
 def _arguments(call: ToolCall) -> str:

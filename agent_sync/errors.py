@@ -87,6 +87,10 @@ class ContextOverflowError(ProviderError):
     """The request is larger than the model's context window."""
 
 
+class UnreadableCallError(ProviderError):
+    """The model wrote a tool call that the provider could not parse. A run tells the model so, and asks again."""
+
+
 class ProviderTimeoutError(ProviderError):
     """Connecting, the first output or the next output took too long."""
 

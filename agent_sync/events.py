@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic_core import to_jsonable_python
 
-from agent_sync.messages import Frozen, Message, ToolCall, ToolResultMessage
+from agent_sync.messages import Frozen, HostedCall, Message, ToolCall, ToolResultMessage
 from agent_sync.result import Plan, RunResult, Stage
 
 
@@ -94,6 +94,15 @@ class Retrying(Event):
     attempt: int
     delay: float
     error_message: str
+
+
+@dataclass(slots=True)
+class HostedCallUpdate(Event):
+    """The provider has begun a tool of its own, such as a web search, or it `is_done`. Some tell only of the end."""
+
+    type: ClassVar[Literal["hosted_call"]] = "hosted_call"
+    call: HostedCall
+    is_done: bool
 
 
 @dataclass(slots=True)
@@ -203,6 +212,7 @@ AnyEvent = (
     | MessageUpdate
     | MessageEnd
     | Retrying
+    | HostedCallUpdate
     | ToolExecutionStart
     | ToolExecutionUpdate
     | ToolExecutionEnd

@@ -47,6 +47,12 @@ class Usage(Frozen):
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     estimated: bool = False
+    details: dict[str, int | float] | None = None
+    """Whatever else is billed, if anything is.
+
+    The keys are `web_searches`, `code_containers`, `image_tool_tokens`, `cache_write_1h_tokens`, `input_audio_tokens`,
+    `output_image_tokens`, and `cost` where the provider states its own charge in US dollars.
+    """
 
     @property
     def total_tokens(self) -> int:
@@ -54,6 +60,9 @@ class Usage(Frozen):
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: Usage) -> Usage:
+        details = self.details or other.details
+        if self.details and other.details:
+            details = self.details | {key: self.details.get(key, 0) + more for key, more in other.details.items()}
         return Usage(
             input_tokens=self.input_tokens + other.input_tokens,
             output_tokens=self.output_tokens + other.output_tokens,
@@ -61,6 +70,7 @@ class Usage(Frozen):
             cache_write_tokens=self.cache_write_tokens + other.cache_write_tokens,
             reasoning_tokens=self.reasoning_tokens + other.reasoning_tokens,
             estimated=self.estimated or other.estimated,
+            details=details,
         )
 
 

@@ -2,7 +2,7 @@ import base64
 
 import pytest
 
-from agent_sync import Media
+from agent_sync import Media, Usage
 from agent_sync.media_types import OFFICE_TYPES
 
 JPEG = b"\xff\xd8\xff\xe0\0\x10JFIF\0"
@@ -37,3 +37,8 @@ def test_addresses_get_their_type_too():
 def test_a_type_that_nothing_tells_is_asked_for():
     with pytest.raises(ValueError, match="media_type="):
         Media.from_bytes(b"\1\2\3")
+
+
+def test_the_details_of_usage_add_up():
+    total = Usage() + Usage(details={"web_searches": 1}) + Usage(details={"web_searches": 2, "cost": 0.5})
+    assert total.details == {"web_searches": 3, "cost": 0.5}

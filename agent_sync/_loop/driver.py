@@ -20,6 +20,7 @@ from agent_sync.events import (
     AnyEvent,
     Cancelled,
     Event,
+    HostedCallUpdate,
     MessageUpdate,
     Progress,
     Retrying,
@@ -29,6 +30,7 @@ from agent_sync.events import (
 from agent_sync.history.reading import MessageLike, Prompt, read_messages, read_prompt
 from agent_sync.history.repair import repair, without_unfinished_answer
 from agent_sync.messages import Message, StopReason
+from agent_sync.providers.model import ModelRequest, check_request, hosted_tools
 from agent_sync.result import Cancellation, RunResult
 
 _MOST_INTERRUPTS = 10  # while ending; more than that is a fault that will not pass
@@ -96,6 +98,9 @@ def _run_on(
     run = RunState(
         agent, prompts, history, context=options.get("context"), cancellation_token=token, timeout=timeout, **origin
     )
+    if run.known_model and hosted_tools(agent.tools):
+        offered = [tool for tool in agent.tools if tool.enabled is True]
+        check_request(run.model, ModelRequest([], tools=offered))
     if (choice := options.get("tool_choice")) not in (None, "auto"):
         check_text("tool_choice", choice)
         if agent.hooks.plugins == ANSWER_CHECKS:  # any other plugin may yet add the tool
@@ -119,6 +124,8 @@ def _pass_progress(callback: Callable[[Any], object], event: Event) -> None:
     match event:
         case Retrying(attempt, delay):
             callback(Progress("agent", f"Retrying in {delay:.1f} s", {"attempt": attempt, "delay": delay}))
+        case HostedCallUpdate(hosted, is_done=False):
+            callback(Progress("agent", f"Running {hosted.name}", {"tool": hosted.name}))
         case ToolExecutionStart(call):
             callback(Progress("tools", f"Running {call.name}", {"tool": call.name}))
         case ToolExecutionUpdate(_, message, detail):

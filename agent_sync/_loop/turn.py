@@ -13,10 +13,10 @@ from enum import Enum, auto
 
 from agent_sync._loop.state import RunState, Steps
 from agent_sync._loop.tools import ToolBatch, is_enabled
-from agent_sync.chunks import Chunk, ReasoningDelta, RetryNotice, TextDelta, ToolCallDelta
+from agent_sync.chunks import Chunk, HostedCallReport, ReasoningDelta, RetryNotice, TextDelta, ToolCallDelta
 from agent_sync.decisions import AskAgain, Deny
-from agent_sync.errors import AbortError, OutputValidationError, describe
-from agent_sync.events import AgentStart, MessageUpdate, Retrying
+from agent_sync.errors import AbortError, OutputValidationError, UnreadableCallError, describe
+from agent_sync.events import AgentStart, HostedCallUpdate, MessageUpdate, Retrying
 from agent_sync.history.reading import read_messages
 from agent_sync.history.repair import outgoing, repair
 from agent_sync.jsontext import strings_in_json
@@ -24,9 +24,10 @@ from agent_sync.messages import AssistantMessage, Message, StopReason, ToolResul
 from agent_sync.pricing import require_price
 from agent_sync.providers.accumulator import Accumulator
 from agent_sync.providers.call import ModelCall
-from agent_sync.providers.model import ModelRequest, ToolSpec
+from agent_sync.providers.model import ModelRequest, ToolSpec, check_request
 
 _DONE = object()
+_MOST_UNREADABLE_CALLS = 2  # in a row
 
 
 class Outcome(Enum):
@@ -75,6 +76,9 @@ def _begin(run: RunState) -> None:
 def _accept_prompt(run: RunState) -> None:
     """Pass all that the user says by the guardrails, and commit the prompt. A budget never loses a prompt."""
     run.check("loop", budgets=False)
+    for prompt in run.prompts:
+        if prompt.role == "user" and prompt.media:
+            run.call(check_request, run.model, ModelRequest([prompt]))
     run.check("before_guardrails", budgets=False)
     if run.hooks["check_prompt"]:
         typed = [UserMessage(text=text) for text in run.checkpoint.typed] if run.checkpoint else []
@@ -247,7 +251,9 @@ def _call_model(
                 publish(Retrying(chunk.attempt, chunk.delay, chunk.error_message))
             elif chunk is not None:
                 run.call(answer.add, chunk)
-                if shown is None:
+                if isinstance(chunk, HostedCallReport):
+                    publish(HostedCallUpdate(chunk.call, chunk.is_done))
+                elif shown is None:
                     _show(run, chunk)
             yield
     if call.error is not None:
@@ -273,6 +279,12 @@ def _show(run: RunState, chunk: Chunk) -> None:
 
 
 def _recover(run: RunState, answer: Accumulator, error: BaseException) -> None:
+    if isinstance(error, UnreadableCallError) and len(run.feedback) < _MOST_UNREADABLE_CALLS and run.has_turns():
+        advice = "It did not run. Make the call again, to a tool that you have and with arguments that fit its schema."
+        run.feedback = [*run.feedback, UserMessage(text=f"Your tool call could not be read ({error}). {advice}")]
+        cut = answer.cut("error", describe(error))
+        run.spend(answer.charge(cut.usage))
+        return _discard(run, cut)
     if not answer.has_output and not run.must_propagate(error):
         wishes = [run.call(hook, run, error) for hook in run.hooks["on_model_error"]]  # every hook hears of it
         if any(wishes):
@@ -293,7 +305,7 @@ def _judge_answer(
         if isinstance(verdict, Deny):
             run.block(verdict)
             raise AbortError("blocked")
-        message = verdict or message
+        message = _with_notes_in_step(message, verdict) if verdict else message
     run.feedback = []
     if run.hooks.withholds_text:
         if message.text:
@@ -302,6 +314,14 @@ def _judge_answer(
     if shown is not None and message.text.startswith(shown) and (rest := message.text[len(shown) :]):
         run.publish(MessageUpdate(rest))
     return message
+
+
+def _with_notes_in_step(before: AssistantMessage, after: AssistantMessage) -> AssistantMessage:
+    """If a plugin has rewritten the text, the tokens would still spell the old one, and citations point into it."""
+    if after.text == before.text or not (after.logprobs or after.citations):
+        return after
+    citations = (each.replace(start=None, end=None) if each in before.citations else each for each in after.citations)
+    return after.replace(logprobs=(), citations=tuple(citations))
 
 
 def _commit_answer(run: RunState, message: AssistantMessage, offered: Sequence[ToolSpec] = ()) -> ToolBatch | None:

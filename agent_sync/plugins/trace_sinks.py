@@ -56,7 +56,7 @@ class TraceRecord:
     def to_dict(self) -> dict[str, Any]:
         """The record as plain JSON data."""
         plain = vars(self).copy()
-        plain["usage"] = vars(self.usage).copy()
+        plain["usage"] = {name: value for name, value in vars(self.usage).items() if value is not None}
         plain["started_at"], plain["ended_at"] = to_jsonable_python((self.started_at, self.ended_at))
         del plain["start_ns"]
         return plain

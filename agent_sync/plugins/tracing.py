@@ -273,7 +273,7 @@ def _blame(record: TraceRecord, error: object) -> None:
 
 def _since(before: Usage, now: Usage) -> Usage:
     """What a call cost that left no message to say so."""
-    counts = {name: count - getattr(before, name) for name, count in vars(now).items() if name != "estimated"}
+    counts = {name: count - getattr(before, name) for name, count in vars(now).items() if name.endswith("_tokens")}
     return Usage(**counts, estimated=now.estimated) if any(counts.values()) else EMPTY_USAGE
 
 

@@ -6,10 +6,20 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from agent_sync.chunks import Chunk, Finish, ModelChosen, ReasoningDelta, TextDelta, ToolCallDelta, UsageReport
+from agent_sync.chunks import (
+    Additions,
+    Chunk,
+    Finish,
+    HostedCallReport,
+    ModelChosen,
+    ReasoningDelta,
+    TextDelta,
+    ToolCallDelta,
+    UsageReport,
+)
 from agent_sync.history.reading import read_tool_call
 from agent_sync.jsontext import well_formed
-from agent_sync.messages import EMPTY_USAGE, AssistantMessage, StopReason, Usage
+from agent_sync.messages import EMPTY_USAGE, AssistantMessage, Citation, HostedCall, StopReason, Usage
 from agent_sync.pricing import Charge
 from agent_sync.providers.estimate import estimate_request, estimate_text
 from agent_sync.providers.model import Model, ModelRequest
@@ -33,13 +43,15 @@ class Accumulator:
         self._request = request
         self._reasoning: list[str] = []
         self._calls: dict[int, _Call] = {}
+        self._hosted: dict[str, HostedCall] = {}
+        self._additions: list[Additions] = []
         self._usage: Usage | None = None
         self._finish: Finish | None = None
 
     @property
     def has_output(self) -> bool:
-        """Whether any text, reasoning or tool call has come."""
-        return bool(self.texts or self._reasoning or self._calls)
+        """Whether any part of an answer has come."""
+        return bool(self.texts or self._reasoning or self._calls or self._hosted or self._additions)
 
     def add(self, chunk: Chunk) -> None:
         """Take the next chunk."""
@@ -57,6 +69,10 @@ class Accumulator:
                 self._usage = chunk.usage
             case Finish():
                 self._finish = chunk
+            case HostedCallReport():
+                self._hosted[chunk.call.id] = chunk.call
+            case Additions():
+                self._additions.append(chunk)
             case ModelChosen():
                 self.source, self._usage = chunk, None
 
@@ -90,8 +106,15 @@ class Accumulator:
         return Charge(self.source.provider, self.source.name, usage, self.source.price)
 
     def _message(self, **fields: Any) -> AssistantMessage:
+        text = well_formed("".join(self.texts))
+        if self._hosted:
+            fields["hosted_calls"] = tuple(self._hosted.copy().values())
+        if self._additions:
+            for name in ("citations", "media", "logprobs"):
+                fields[name] = tuple(item for more in self._additions for item in getattr(more, name))
+            fields["citations"] = tuple(_within(each, len(text)) for each in dict.fromkeys(fields["citations"]))
         return AssistantMessage(
-            text=well_formed("".join(self.texts)),
+            text=text,
             reasoning=well_formed("".join(self._reasoning)),
             model=self.source.name,
             provider=self.source.provider,
@@ -104,8 +127,17 @@ class Accumulator:
         calls = self._calls.copy()  # at a cancel, the worker may be adding one
         arguments = (piece for call in calls.values() for piece in call.arguments)
         output = estimate_text("".join([*self.texts, *self._reasoning, *arguments]))
+        searches = sum(call.name == "web_search" for call in self._hosted.copy().values())
         return known.replace(
+            details={"web_searches": searches} | (known.details or {}) if searches else known.details,
             input_tokens=known.input_tokens or estimate_request(self._request),
             output_tokens=max(known.output_tokens, output),
             estimated=True,
         )
+
+
+def _within(citation: Citation, length: int) -> Citation:
+    """A vendor may count in other units than characters, and a cut answer lacks its end."""
+    if citation.start is None or citation.end is None or citation.end <= length:
+        return citation
+    return citation.replace(end=length) if citation.start < length else citation.replace(start=None, end=None)

@@ -15,7 +15,7 @@ from agent_sync.providers.wire import Auth
 ApiKey = str | Callable[[], str] | None
 
 _API_ROOT = r"(/openai)?(/v\d\w*)?"
-_PASTED_ENDPOINT = r"/(chat/completions|responses|v1/messages)$"
+_PASTED_ENDPOINT = r"/(chat/completions|responses|v1/messages|api/chat)$"
 _EMPTY_KEY = "the one given was empty or None, so pass a key, or leave the argument out to use the environment's"
 
 
@@ -51,6 +51,10 @@ class BaseUrl:
         if not self._query:
             return self._root + path
         return f"{self._root}{path}{'&' if '?' in path else '?'}{self._query}"
+
+    def without_query(self, url: str) -> str:
+        """What `join` gave, less this base URL's own query."""
+        return url.removesuffix(self._query)[:-1] if self._query else url
 
     def __str__(self) -> str:
         return self._root

@@ -10,11 +10,13 @@ from typing import Protocol
 from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.cancellation.workers import spawn
-from agent_sync.chunks import Chunk
+from agent_sync.chunks import Chunk, HostedCallReport
+from agent_sync.errors import is_interrupt
 from agent_sync.providers.model import Model, ModelRequest
 
 _WINDOW = 512  # the worker reads at most two windows of chunks ahead
 _WINDOW_END = object()
+_ERRAND = object()
 _END = object()
 
 
@@ -28,7 +30,7 @@ class ModelCall:
     """Iterate `chunks()`, then look at `error`. Leaving early hangs up.
 
     Waking the caller is half of a delta's cost. If nobody is shown the answer, pass `collect`: it is given the chunks
-    on the worker, and only notices of retries are yielded.
+    on the worker, and only notices of retries and of hosted calls are yielded.
     """
 
     def __init__(
@@ -46,6 +48,7 @@ class ModelCall:
         self._credits: Inbox[None] = Inbox()
         self._deliver = collect or self._inbox.put
         request.status.on_retry = self._inbox.put
+        request.status.on_caller = self._on_caller
 
     def chunks(self, alarm: Alarm | None = None) -> Generator[Chunk | None, None, None]:
         """Yield chunks, and None when the alarm is due. Raises `AbortError` on a cancel, and nothing for a failure."""
@@ -61,6 +64,8 @@ class ModelCall:
                     break
                 if item is _WINDOW_END:
                     self._credits.put(None)
+                elif item is _ERRAND:
+                    self._errand()
                 else:
                     yield item  # type: ignore[misc]
             token.raise_if_cancelled()  # a hang-up can end the worker before our listener has run
@@ -77,6 +82,26 @@ class ModelCall:
         except RuntimeError as error:  # the process is out of threads
             self.error = error
             self._inbox.put(_END)
+
+    def _on_caller(self, function: Callable[[], object]) -> None:
+        done = CancellationToken(self._token)
+        failures: list[Exception] = []
+
+        def errand() -> None:
+            try:
+                function()
+            except Exception as error:
+                if is_interrupt(error):
+                    raise
+                failures.append(error)
+            done.cancel()
+
+        self._errand = errand
+        self._inbox.put(_ERRAND)
+        done.wait()
+        self._token.raise_if_cancelled()
+        if failures:
+            raise failures.pop()
 
     def _wake_both_sides(self) -> None:
         self._is_cancelled = True
@@ -96,7 +121,7 @@ class ModelCall:
                         raise TypeError(f"A model must yield chunks such as TextDelta('text'), not {chunk!r:.80}.")
                     if status.first_output_at is None and chunk.is_output:
                         status.first_output_at = perf_counter()
-                    deliver(chunk)
+                    (put if type(chunk) is HostedCallReport else deliver)(chunk)
                     if not count % _WINDOW:
                         put(_WINDOW_END)
                         self._credits.get()

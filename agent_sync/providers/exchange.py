@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from math import inf
 from time import monotonic
+from typing import Any, NamedTuple
 
 from requests.exceptions import ConnectTimeout, SSLError
 from urllib3 import BaseHTTPResponse
@@ -15,6 +16,7 @@ from urllib3 import BaseHTTPResponse
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.chunks import Chunk
 from agent_sync.errors import AbortError, BrokenStreamError, ProviderError, ProviderTimeoutError
+from agent_sync.jsontext import decode_json
 from agent_sync.providers.address import BaseUrl
 from agent_sync.providers.faults import MAX_ERROR_BYTES, Advice, http_error, redact
 from agent_sync.providers.model import CallStatus
@@ -27,7 +29,16 @@ _TRAILER_SECONDS = 5  # for the usage that follows a whole answer
 _JSON_OPENINGS = (b"{", b"[")
 _ANSWER_OPENINGS = (*_JSON_OPENINGS, b"d", b"e", b":", b"\0")  # data, event, a comment, or an AWS frame
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
-_SECRET_HEADERS = ("auth", "key", "token", "secret", "cookie")
+_SECRET_HEADERS = ("auth", "key", "token", "secret", "cookie", "password", "credential", "signature")
+
+
+class SentRequest(NamedTuple):
+    """A request as `on_request` is shown it. The credentials and the base URL's query are left out."""
+
+    url: str
+    headers: dict[str, str]
+    body: Any
+    """A copy of the JSON, parsed."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +54,7 @@ class Endpoint:
     connect_timeout: float
     first_output_timeout: float
     idle_timeout: float
+    on_request: Callable[[SentRequest], object] | None = None
 
 
 class Exchange:
@@ -56,10 +68,14 @@ class Exchange:
         self._break: Exception | None = None
         self._response: BaseHTTPResponse | None = None
         self._credentials: Mapping[str, str] = {}
-        self._has_output = False
+        self._has_output = self._has_sent = False
 
     def chunks(self) -> Generator[Chunk, None, None]:
         """The decoded answer. Closing this generator hangs up."""
+        if show := self._endpoint.on_request:
+            headers = {name: value for name, value in self._endpoint.headers.items() if not _is_secret(name)}
+            request = SentRequest(self._endpoint.base_url.without_query(self._url), headers, decode_json(self._body))
+            self._status.on_caller(lambda: show(request))
         try:
             self._credentials = self._endpoint.auth(self._url, self._body)
             fault = yield from self._converse()
@@ -75,6 +91,7 @@ class Exchange:
     def _converse(self) -> Generator[Chunk, None, ProviderError | None]:
         endpoint, idle_timeout = self._endpoint, self._endpoint.idle_timeout
         self._token.raise_if_cancelled()
+        self._has_sent = True
         line = Line(self._token, endpoint.connect_timeout, self._status.mark_sent)
         watchdog = Watchdog(line.token, endpoint.first_output_timeout, idle_timeout)
         try:
@@ -114,7 +131,7 @@ class Exchange:
         is_page = "html" in response.headers.get("content-type", "").lower() and not head.startswith(_ANSWER_OPENINGS)
         if is_page or head.startswith(b"<"):
             raise ProviderError(f"{endpoint.base_url} answered with an HTML page; check base_url.")
-        return wire.decode(chain([head], pieces), streamed=not head.startswith(_JSON_OPENINGS))
+        return wire.decode(chain([head], pieces), streamed=wire.streams_json or not head.startswith(_JSON_OPENINGS))
 
     def _read(self, response: BaseHTTPResponse) -> Iterator[bytes]:
         """A broken connection only ends the body, since the format decides whether the answer was whole by then."""
@@ -146,6 +163,13 @@ class Exchange:
             f"Cannot reach {url} ({cause}); check {address} and that the server is up.", retryable=True
         )
 
+    def _may_be_the_proxys(self, error: ProviderError) -> bool:
+        """A proxy may refuse a tunnel, answer a plain request itself, or put its own page in place of the answer."""
+        if self._response is None:
+            return True
+        is_refusal = self._response.status >= 300 or "HTML page" in str(error)
+        return is_refusal and (self._url.startswith("http:") or not (error.body or "").lstrip().startswith(("{", "[")))
+
     def _describe(self, error: ProviderError) -> ProviderError:
         endpoint = self._endpoint
         error.provider = endpoint.provider
@@ -154,13 +178,19 @@ class Exchange:
             error.request_id = next(filter(None, map(self._response.headers.get, _REQUEST_ID_HEADERS)), None)
         if not error.request_id and (found := re.search(r'"request_id":\s*"([\w-]+)"', error.body or "")):
             error.request_id = found[1]
+        if (proxy := endpoint.client.proxy_name) and self._has_sent and self._may_be_the_proxys(error):
+            error.args = (f"{error} The request went by the proxy {proxy}; add the host to NO_PROXY to go round it.",)
         keys = [
             value.rpartition(" ")[2]
             for name, value in (*endpoint.headers.items(), *self._credentials.items())
-            if any(word in name.lower() for word in _SECRET_HEADERS)
+            if _is_secret(name)
         ]
         redact(error, [*keys, *endpoint.base_url.secrets])
         return error
+
+
+def _is_secret(header: str) -> bool:
+    return any(word in header.lower() for word in _SECRET_HEADERS)
 
 
 def _read_error_body(response: BaseHTTPResponse) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.chunks import Chunk, ModelChosen
 from agent_sync.errors import AbortError
 from agent_sync.log import log
-from agent_sync.providers.model import Model, ModelRequest
+from agent_sync.providers.model import Model, ModelRequest, check_request
 from agent_sync.providers.registry import resolve_model
 
 
@@ -21,6 +22,13 @@ class FallbackModel:
     def __init__(self, first: Model | str, *others: Model | str) -> None:
         self.models = tuple(resolve_model(model) for model in (first, *others))
         self.name, self.provider, self.api = self.models[0].name, self.models[0].provider, self.models[0].api
+
+    def check(self, request: ModelRequest) -> None:
+        """Raise the last model's `ValueError` if none of them can take the request."""
+        for model in self.models[:-1]:
+            with suppress(ValueError):
+                return check_request(model, request)
+        return check_request(self.models[-1], request)
 
     def stream(self, request: ModelRequest, token: CancellationToken) -> Iterator[Chunk]:
         """The answer of the first model that gives one."""

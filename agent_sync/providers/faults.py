@@ -6,7 +6,13 @@ import re
 from collections.abc import Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from agent_sync.errors import AuthenticationError, ContextOverflowError, ProviderError, RateLimitError
+from agent_sync.errors import (
+    AuthenticationError,
+    ContextOverflowError,
+    ProviderError,
+    RateLimitError,
+    UnreadableCallError,
+)
 from agent_sync.jsontext import decode_json, encode_json, well_formed
 from agent_sync.transport.retry import read_retry_after
 
@@ -17,7 +23,15 @@ _LONGEST_MESSAGE = 500
 _SHORTEST_SECRET = 6  # below this a key is a placeholder, and masking it would garble ordinary words
 _SPENT = (
     r"insufficient_quota|credit_balance_exhausted|billing_not_active|billing_error|spend_limit_(exceeded|reached)"
-    r"|credit balance is too low"
+    r"|credit balance is too low|usage_limit_(exceeded|reached)|reached your specified .{0,20}usage limit"
+    r'|"quotaId":\s*"\w*PerDay|insufficient (balance|credits|funds)|out of credits|billing.hard.limit'
+    r"|used all available credits|spending (cap|limit)|credits are depleted|too many tokens per day"
+    r"|free-models-per-day|(daily|weekly|monthly) (usage |token )?(limit|quota)|token_quota_exceeded.{0,80}per day"
+)
+_FLAGGED = r"flagged_input|input was flagged|requires moderation"
+_UNREADABLE_CALL = (
+    r"tool_use_failed|error parsing tool call|failed to parse (tool call|input at pos)"
+    r"|invalid sequence as part of ToolUse|tool call validation failed|invalid tool call arguments"
 )
 _THROTTLED = r"rate.?limit|throttl|too many requests"
 _BAD_KEY = r"API_KEY_INVALID|API key not valid|API key expired|invalid_api_key|incorrect API key|authentication_error"
@@ -28,6 +42,15 @@ _OVERFLOW = (
     r"|reduce the length of the messages|maximum prompt length|exceeds the max_model_len|exceed context limit"
     r"|exceeds the available context size|greater than the context length|input is too long|request_too_large"
     r"|too many total text bytes|exceed model maximum|input token count.{0,40}exceeds the maximum"
+    r"|exceeds the maximum number of tokens|exceeded model token limit|range of input length"
+    r"|context.?(window.?)?overflow"
+)
+# Other wordings say what was too large, and that it was.
+_INPUT = r"\b(context|prompt|input|messages|conversation)"
+_EXCESS = r"exceed|too (long|large|many|big)|(longer|larger|greater|more) than|\b(over|above|beyond) the|must be <="
+_SIZE = r"token|context.(length|window|size|limit)|(prompt|conversation) (is |was )?too (long|large)"
+_OUTPUT_LIMIT = (
+    r"^\W*(invalid\W*)?max_\w*tokens\W*(is too large|must be|\d+ >)|number of output tokens|at most \d+ completion"
 )
 
 
@@ -37,6 +60,7 @@ class Advice(NamedTuple):
     key: str = "the API key"
     address: str = "base_url"
     model: str = "the model's name and base_url, which often ends in /v1"
+    overflow: str | None = None
 
 
 PLAIN_ADVICE = Advice()
@@ -97,17 +121,26 @@ def _classify(status: int | None, message: str, body: str, retry_statuses: Conta
     if status == 429 or (status is None and _mentions(_THROTTLED, body)):
         delay = re.search(r'"retryDelay":\s*"([0-9]{1,9}(\.[0-9]+)?)s"', body)
         return RateLimitError(message, body=body, retryable=True, retry_after=(delay and float(delay[1])) or None)
-    if status in (401, 403) or _mentions(_BAD_KEY, body):
+    if _mentions(_UNREADABLE_CALL, body):
+        return UnreadableCallError(message, body=body)
+    if status == 401 or (status == 403 and not _mentions(_FLAGGED, body)) or _mentions(_BAD_KEY, body):
         return AuthenticationError(message, body=body)
-    if _mentions(_OVERFLOW, body) or (status == 413 and not body):
+    if _mentions(_OVERFLOW, body) or _tells_of_overflow(message) or (status == 413 and not body):
         return ContextOverflowError(message, body=body)
     retryable = _mentions(_TRANSIENT, body) if status is None else status in retry_statuses
     return ProviderError(message, body=body, retryable=retryable)
 
 
+def _tells_of_overflow(message: str) -> bool:
+    words = re.sub(r"^HTTP \d+: ", "", message)
+    return all(_mentions(part, words) for part in (_INPUT, _EXCESS, _SIZE)) and not _mentions(_OUTPUT_LIMIT, words)
+
+
 def _cure(error: ProviderError, status: int, advice: Advice) -> str | None:
     if isinstance(error, AuthenticationError):
         return f"check {advice.key}"
+    if isinstance(error, ContextOverflowError):
+        return advice.overflow
     if error.retry_after:
         return f"the server asks for a wait of {error.retry_after:g} seconds"
     if status < 400:

@@ -13,16 +13,21 @@ from agent_sync.interrupting.patches import interruptible
 from agent_sync.jsontext import encode_json
 from agent_sync.messages import EMPTY_USAGE, Media, Message, StopReason, split_parts
 from agent_sync.providers.faults import http_error, redact
+from agent_sync.providers.fitting import fit_request
 from agent_sync.providers.formats.reading import as_arguments, usage_report
-from agent_sync.providers.formats.schemas import with_schema_in_instructions
-from agent_sync.providers.formats.transcript import portable_id, system_text, with_tool_media_as_user_turns
+from agent_sync.providers.formats.transcript import function_tools, portable_id, system_text
 from agent_sync.providers.model import Model, ModelRequest, real_models
-from agent_sync.providers.wire import Json, present
+from agent_sync.providers.profiles import Profile
+from agent_sync.providers.wire import FittedRequest, Json, ModelSettings, present
 
 _STOP_REASONS: dict[str, StopReason] = {
     **dict.fromkeys(("length", "max_tokens", "incomplete"), "length"),
     **dict.fromkeys(("content_filter", "content_filtered", "refusal", "safety"), "refusal"),
 }
+
+# What the model behind the wrapper takes is not known, so it is left to refuse for itself.
+_MEDIA = ("image", "rare_image", "pdf", "audio", "video", "office")
+_PROFILE = Profile(schema_mode="none", media=_MEDIA, links=_MEDIA)
 
 
 def from_langchain_model(chat_model: Any) -> Model:
@@ -50,13 +55,19 @@ class _LangChainModel:
         names = (getattr(chat_model, attribute, None) for attribute in ("model_name", "model", "model_id"))
         self.name = next((name for name in names if name and isinstance(name, str)), type(chat_model).__name__)
 
+    def check(self, request: ModelRequest) -> None:
+        self._fit(request)
+
+    def _fit(self, request: ModelRequest) -> FittedRequest:
+        return fit_request(request, self.name, ModelSettings(), _PROFILE, stream=True)
+
     def stream(self, request: ModelRequest, token: CancellationToken) -> Iterator[Chunk]:
         for model in _models_in(self._chat) if real_models.bans else ():
             if not any("language_models.fake" in kind.__module__ for kind in type(model).__mro__):
                 real_models.check(self, *(value for value in vars(model).values() if isinstance(value, str)))
-        answer = _Answer()
+        answer, fitted = _Answer(), self._fit(request)
         try:
-            with interruptible(token), closing(self._with_tools(request).stream(_encode_messages(request))) as messages:
+            with interruptible(token), closing(self._with_tools(fitted).stream(_encode_messages(fitted))) as messages:
                 for message in messages:
                     token.raise_if_cancelled()  # a chunk with no output in it is a chance to hang up too
                     yield from answer.read(message)
@@ -73,19 +84,15 @@ class _LangChainModel:
         redact(fault, [value.get_secret_value() for value in values if hasattr(value, "get_secret_value")])
         raise fault
 
-    def _with_tools(self, request: ModelRequest) -> Any:
+    def _with_tools(self, request: FittedRequest) -> Any:
         if not request.tools:
             return self._chat
-        tools = [
-            {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
-            for t in request.tools
-        ]
+        tools, choice = function_tools(request), "any" if request.tool_choice == "required" else request.tool_choice
 
         def bind(model: Any) -> Any:
             # Other integrations would take "none" for the name of a tool.
-            forbids = not request.allow_tools and "openai" in getattr(model, "_llm_type", "")
-            choice = "any" if request.forced_tool == "required" else request.forced_tool
-            return model.bind_tools(tools, **present(tool_choice="none" if forbids else choice))
+            is_understood = choice != "none" or "openai" in getattr(model, "_llm_type", "")
+            return model.bind_tools(tools, **present(tool_choice=choice if is_understood else None))
 
         return _changed(self._chat, bind)
 
@@ -114,13 +121,11 @@ def _asking_for_usage(model: Any) -> Any:
     return model.model_copy(update={"stream_usage": True}) if is_undecided else model
 
 
-def _encode_messages(request: ModelRequest) -> list[Any]:
+def _encode_messages(request: FittedRequest) -> list[Any]:
     from langchain_core.messages import SystemMessage
 
-    system = system_text(with_schema_in_instructions(request))
-    turns = [
-        _encode(message) for message in with_tool_media_as_user_turns(request.messages) if message.role != "system"
-    ]
+    system = system_text(request)
+    turns = [_encode(message) for message in request.messages if message.role != "system"]
     return [SystemMessage(system), *turns] if system else turns
 
 
@@ -142,8 +147,8 @@ def _encode_part(part: str | Media) -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     source = present(url=part.url, base64=part.data, mime_type=part.media_type)
-    if part.media_type.startswith("image/"):
-        return {"type": "image", **source}
+    if (kind := part.media_type.partition("/")[0]) in ("image", "audio", "video"):
+        return {"type": kind, **source}
     return {"type": "file", **source, "extras": {"filename": part.name or "document.pdf"}}
 
 

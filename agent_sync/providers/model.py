@@ -31,6 +31,8 @@ class CallStatus:
     first_output_at: float | None = None
     """When output began to arrive, by `time.perf_counter`. It is set for the model."""
     on_retry: Callable[[RetryNotice], object] = lambda notice: None
+    on_caller: Callable[[Callable[[], object]], object] = lambda function: function()
+    """Runs a function of the user's on the thread of the run, and waits for it."""
 
     def mark_sent(self) -> None:
         """Note that a request has gone out, and so may be billed."""
@@ -53,11 +55,6 @@ class ModelRequest:
     tool_choice: str | None = None
     status: CallStatus = field(default_factory=CallStatus, repr=False, compare=False)
 
-    @property
-    def forced_tool(self) -> str | None:
-        """`tool_choice`, unless there is no tool that may be called."""
-        return self.tool_choice if self.tools and self.allow_tools else None
-
 
 @runtime_checkable
 class Model(Protocol):
@@ -77,6 +74,17 @@ class Model(Protocol):
 
     def stream(self, request: ModelRequest, token: CancellationToken) -> Iterable[Chunk]:
         """Yield the answer, the simplest chunk being `TextDelta`. Stop early if `token` is cancelled."""
+
+
+def hosted_tools(tools: Sequence[ToolSpec]) -> list[Any]:
+    """Those of `tools` that the provider runs, such as `WebSearch()`."""
+    return [tool for tool in tools if hasattr(tool, "hosted_options")]
+
+
+def check_request(model: Model, request: ModelRequest) -> None:
+    """Raise `ValueError` if `model` knows that it lacks one of the tools, or cannot read the last message."""
+    if check := getattr(model, "check", None):
+        check(request)
 
 
 class _RealModels:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, fields
-from itertools import chain
+from dataclasses import fields
+from itertools import chain, count
 from math import inf
 from typing import TYPE_CHECKING, Any
 
 from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
 from agent_sync.checks import check_seconds
-from agent_sync.chunks import Chunk, Finish, RetryNotice
+from agent_sync.chunks import Chunk, Finish, ModelChosen, RetryNotice
 from agent_sync.errors import ProviderError
 from agent_sync.history.reading import MessageLike, read_messages
 from agent_sync.history.repair import outgoing, repair
@@ -21,17 +21,21 @@ from agent_sync.pricing import Price
 from agent_sync.providers.accumulator import Accumulator
 from agent_sync.providers.address import BaseUrl, clean_headers
 from agent_sync.providers.call import ModelCall
-from agent_sync.providers.exchange import Endpoint, Exchange
+from agent_sync.providers.exchange import Endpoint, Exchange, SentRequest
 from agent_sync.providers.faults import PLAIN_ADVICE, Advice
-from agent_sync.providers.model import ModelRequest, ToolSpec, real_models
+from agent_sync.providers.fitting import fit_request, fit_settings
+from agent_sync.providers.model import CallStatus, ModelRequest, ToolSpec, real_models
+from agent_sync.providers.profiles import Profile, lesson_in, profile_of
 from agent_sync.providers.replay import Replays
-from agent_sync.providers.wire import Auth, ModelSettings, WireFormat
+from agent_sync.providers.think_tags import without_think_tags
+from agent_sync.providers.wire import Auth, FittedRequest, ModelSettings, Paused, WireFormat
 from agent_sync.transport.client import Client
 from agent_sync.transport.retry import Retry
 
 if TYPE_CHECKING:
     from agent_sync.providers.embedding import HttpEmbedder
 
+_MOST_PAUSES = 5  # after these, an answer that the server is still pausing counts as cut
 _HEADERS = {"Content-Type": "application/json", "Accept-Encoding": "identity", "User-Agent": "agent-sync-sdk"}
 
 
@@ -53,7 +57,10 @@ class Provider:
         connect_timeout: float | None = 10,
         first_output_timeout: float | None = 600,
         idle_timeout: float | None = 300,
+        on_request: Callable[[SentRequest], object] | None = None,
     ) -> None:
+        if on_request is not None and not callable(on_request):
+            raise TypeError(f"on_request must be a function of the request, not {on_request!r}.")
         if not isinstance(retry, Retry):
             raise TypeError(f"retry must be a Retry, such as Retry(max_retries=2), not {retry!r}.")
         if not isinstance(stream, bool):
@@ -73,10 +80,26 @@ class Provider:
             connect_timeout=min(inf if connect_timeout is None else connect_timeout, 86400),
             first_output_timeout=inf if first_output_timeout is None else first_output_timeout,
             idle_timeout=inf if idle_timeout is None else idle_timeout,
+            on_request=on_request,
         )
+        self.lessons: dict[str, dict[str, Any]] = {}
+        """What refusals have taught about each model, as changes to its profile."""
 
-    def model(self, name: str, *, price: Price | None = None, **settings: Any) -> HttpModel:
-        """A model of this provider. `settings` are the fields of `ModelSettings`, such as `temperature`."""
+    def model(
+        self, name: str, *, price: Price | None = None, takes: Mapping[str, Any] | None = None, **settings: Any
+    ) -> HttpModel:
+        """A model of this provider.
+
+            model = create_provider("anthropic").model("claude-sonnet-4-6", reasoning="low", max_tokens=4000)
+
+        Args:
+            name: The model's name, as the provider spells it.
+            price: What it costs, if that is not its list price.
+            takes: Corrections to what the library believes that it takes, as fields of `Profile`.
+            **settings: The fields of `ModelSettings`, such as `temperature`.
+
+        A setting that the model is known to refuse is a `ValueError`.
+        """
         if not isinstance(name, str) or not name.strip():
             raise ValueError(f"A model needs a name, not {name!r}.")
         if price is not None and not isinstance(price, Price):
@@ -84,18 +107,17 @@ class Provider:
         known = [setting.name for setting in fields(ModelSettings)]
         if unknown := [setting for setting in settings if setting not in known]:
             raise TypeError(f"{unknown[0]} is not a model setting; use {', '.join(known)}.")
-        name, chosen = name.strip(), ModelSettings(**settings)
-        wire = self.wire_for(name)
-        wire.check(name, chosen)
-        return HttpModel(name, self, wire, chosen, price)
+        if unknown := [key for key in takes or () if key not in Profile._fields]:
+            raise TypeError(f"takes has no field {unknown[0]!r}; use {', '.join(Profile._fields)}.")
+        return HttpModel(name.strip(), self, ModelSettings(**settings), price, dict(takes or {}))
 
-    def wire_for(self, model: str) -> WireFormat:
-        """The format in which this provider serves `model`."""
+    def wire_for(self, model: str, api: str | None = None) -> WireFormat:
+        """The format in which this provider serves `model`. `api` chooses, if it has several."""
         return self._wire
 
-    def path_for(self, model: str) -> str:
+    def path_for(self, model: str, wire: WireFormat | None = None) -> str:
         """What follows the base URL in a call to `model`. It is asked on the worker."""
-        return self._wire.path(model, self.streams)
+        return (wire or self.wire_for(model)).path(model, self.streams)
 
     def complete(
         self,
@@ -109,9 +131,9 @@ class Provider:
         """One whole answer, with no agent. Raises `AbortError` if cancelled, and `ProviderError` if it fails."""
         chosen, request = self.model(model, **settings), _request(messages, tools)
         answer, token = Accumulator(chosen, request), CancellationToken(cancellation_token, ambient_token.get())
-        with closing(_chunks(ModelCall(chosen, request, token, collect=answer.add))) as retries:
-            for _ in retries:
-                pass
+        with closing(_chunks(ModelCall(chosen, request, token, collect=answer.add))) as notices:
+            for notice in notices:
+                answer.add(notice)
         return answer.whole()
 
     def complete_stream(
@@ -145,42 +167,87 @@ class Provider:
         return f"<Provider {self.name} at {self.endpoint.base_url}>"
 
 
-@dataclass(frozen=True)
 class HttpModel:
     """A `Model` behind a `Provider`."""
 
-    name: str
-    served_by: Provider
-    wire: WireFormat = field(repr=False)
-    settings: ModelSettings = field(repr=False)
-    price: Price | None = field(default=None, repr=False)
+    def __init__(
+        self, name: str, served_by: Provider, settings: ModelSettings, price: Price | None, takes: dict[str, Any]
+    ) -> None:
+        self.name, self.served_by, self.price = name, served_by, price
+        self.wire = served_by.wire_for(name, takes.get("api"))
+        self.provider, self.api = served_by.name, self.wire.api
+        profile = profile_of(self.provider, self.api, name)
+        self.profile = profile._replace(**takes) if takes else profile
+        self.settings = fit_settings(name, settings, self.profile)
+        self.wire.check(self.settings, self.profile)
+        self._given, self._takes = settings, takes
 
-    @property
-    def provider(self) -> str:
-        """The provider's name, as given to `create_provider`."""
-        return self.served_by.name
+    def check(self, request: ModelRequest) -> None:
+        """Raise `ValueError` if this model lacks one of the tools, or cannot read the last message."""
+        self._fit(request)
 
-    @property
-    def api(self) -> str:
-        """The wire format."""
-        return self.wire.api
+    def encode(self, request: ModelRequest) -> dict[str, Any]:
+        """The JSON body for `request`."""
+        return self._body(self.wire, self._fit(request))
 
     def stream(self, request: ModelRequest, token: CancellationToken) -> Iterator[Chunk]:
         """Retry until there is output, and never after: two attempts must not be spliced."""
         request.status.sent = False
-        endpoint, wire = self.served_by.endpoint, self.wire
-        real_models.check(self, endpoint.base_url)
-        origin = f"{self.provider}:{self.name}@{endpoint.base_url.host}"
-        replays = Replays(request, origin, wire.binds_reasoning(self.name))
+        real_models.check(self, self.served_by.endpoint.base_url)
+        model, replays, chunks, rest = self._begin(request, token)
+        if model.api != self.api:
+            yield ModelChosen(self.name, self.provider, model.api, self.price)
+        for pauses in count():
+            last = None
+            with closing(rest):
+                for last in chunks:
+                    if type(last) is Finish:
+                        yield replays.stamped(last)
+                    elif type(last) is not Paused:
+                        yield last
+            if type(last) is not Paused:
+                return
+            if pauses == _MOST_PAUSES:
+                yield replays.stamped(last.finish)
+                return
+            chunks, rest = model._ask(last.wire, replays.request, request.status, token)
+
+    def _begin(
+        self, request: ModelRequest, token: CancellationToken
+    ) -> tuple[HttpModel, Replays, Iterator[Chunk], Generator[Chunk, None, None]]:
+        """Ask, and ask again in another way for as long as a refusal teaches something about the model."""
+        lessons = self.served_by.lessons
+        learned = lessons.get(self.name, {})
+        while True:
+            takes = learned | self._takes
+            model = HttpModel(self.name, self.served_by, self._given, self.price, takes) if learned else self
+            fitted = model._fit(request)
+            replays = Replays(fitted, self._origin)
+            try:
+                return model, replays, *model._ask(model.wire, fitted, request.status, token)
+            except ProviderError as error:
+                lesson = lesson_in(error.body or "") if error.status_code in (400, 404, 422) else {}
+                api = lesson.get("api")
+                if lesson.keys() <= takes.keys() or (api and self.served_by.wire_for(self.name, api).api != api):
+                    raise
+            learned = learned | lesson
+            # A refused replay is a fault of one history, not of the model.
+            lessons[self.name] = {key: value for key, value in learned.items() if key != "replays"}
+
+    def _ask(
+        self, wire: WireFormat, request: FittedRequest, status: CallStatus, token: CancellationToken
+    ) -> tuple[Iterator[Chunk], Generator[Chunk, None, None]]:
+        """The chunks of an answer that has begun, and the generator that hangs up when it is closed."""
+        provider, endpoint = self.served_by, self.served_by.endpoint
         try:
-            url = endpoint.base_url.join(self.served_by.path_for(self.name))
-            body = encode_json(self.encode(replays.request))
+            url = endpoint.base_url.join(provider.path_for(self.name, wire))
         except ProviderError as error:
             error.provider = self.provider
             raise
+        body = encode_json(self._body(wire, request))
 
         def read_to_first_output() -> tuple[list[Chunk], Generator[Chunk, None, None]]:
-            head, rest = [], Exchange(endpoint, wire, url, body, token, request.status).chunks()
+            head, rest = [], Exchange(endpoint, wire, url, body, token, status).chunks()
             for chunk in rest:
                 head.append(chunk)
                 if chunk.is_output:
@@ -188,19 +255,24 @@ class HttpModel:
             return head, rest
 
         def announce(attempt: int, delay: float, error: ProviderError) -> None:
-            request.status.on_retry(RetryNotice(attempt, delay, str(error)))
+            status.on_retry(RetryNotice(attempt, delay, str(error)))
 
-        head, rest = self.served_by.retry.call(read_to_first_output, token, announce)
-        with closing(rest):
-            for chunk in chain(head, rest):
-                if type(chunk) is Finish and chunk.replay:
-                    chunk.replay |= replays.stamp()
-                yield chunk
+        head, rest = provider.retry.call(read_to_first_output, token, announce)
+        tag = self.profile.think_tag
+        return without_think_tags(chain(head, rest), tag) if tag else chain(head, rest), rest
 
-    def encode(self, request: ModelRequest) -> dict[str, Any]:
-        """The JSON body for `request`."""
-        body = self.wire.encode(self.name, request, self.settings, self.served_by.streams)
-        return _merge(body, self.settings.extra_body or {})
+    def _fit(self, request: ModelRequest) -> FittedRequest:
+        return fit_request(request, self.name, self.settings, self.profile, self.served_by.streams)
+
+    def _body(self, wire: WireFormat, request: FittedRequest) -> dict[str, Any]:
+        return _merge(wire.encode(request), self.settings.extra_body or {})
+
+    @property
+    def _origin(self) -> str:
+        return f"{self.provider}:{self.name}@{self.served_by.endpoint.base_url.host}"
+
+    def __repr__(self) -> str:
+        return f"HttpModel(name={self.name!r}, served_by={self.served_by!r})"
 
 
 def _chunks(call: ModelCall) -> Generator[Chunk, None, None]:

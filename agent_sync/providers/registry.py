@@ -12,7 +12,7 @@ from agent_sync.providers.provider import Provider
 from agent_sync.providers.vendors.compatible import SERVERS
 
 # Each is a module of `vendors`, whose `create` takes the name, base_url, api_key and options.
-_VENDORS = {name: name for name in ("openai", "azure", "anthropic", "bedrock", "gemini", "vertex")}
+_VENDORS = {name: name for name in ("openai", "azure", "anthropic", "bedrock", "gemini", "vertex", "ollama")}
 _MODULES = _VENDORS | {"openai-chat": "openai"} | dict.fromkeys(SERVERS, "compatible")
 
 PROVIDER_NAMES = tuple(sorted(_MODULES))
@@ -26,8 +26,8 @@ def create_provider(
     Leave `api_key` out to use the environment's key. Beside a `base_url`, None means that there is no key, so that
     a tenant who has set an address and no key is never sent yours.
 
-    All take `headers`, `retry`, `stream`, `connect_timeout`, `first_output_timeout` and `idle_timeout`. Some also
-    take `api_version`, `credentials`, `region`, `profile`, `project` or `location`.
+    All take `headers`, `retry`, `stream`, `connect_timeout`, `first_output_timeout`, `idle_timeout` and `on_request`.
+    Some also take `api_version`, `credentials`, `region`, `profile`, `project` or `location`.
     """
     if name not in _MODULES:
         raise ValueError(f"There is no provider {name!r}; use one of {', '.join(PROVIDER_NAMES)}.")

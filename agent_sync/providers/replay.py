@@ -6,58 +6,62 @@ over, and what its format keeps. Most formats keep `parts`: the order of opaque 
 
 from __future__ import annotations
 
-from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
+from agent_sync.chunks import Finish
 from agent_sync.jsontext import encode_json
 from agent_sync.messages import AssistantMessage, Message, ToolCall
-from agent_sync.providers.model import ModelRequest
-from agent_sync.providers.wire import Json
+from agent_sync.providers.wire import FittedRequest, Json
 
 REPLAY_VERSION = 1
+GAP = "\n\n"
 
 # Text, a call or an opaque block, and the fields that came with it.
 Piece = tuple[str | ToolCall | Json, Json]
 
 
 class Replays:
-    """`request` is without the replays that were made elsewhere or, if `bound`, after another prefix."""
+    """Takes out of `request` the replays that were made elsewhere or, if its model binds them, after another prefix."""
 
-    def __init__(self, request: ModelRequest, origin: str, bound: bool) -> None:
-        self.request, self._origin, self._bound = request, origin, bound
+    def __init__(self, request: FittedRequest, origin: str) -> None:
+        self.request, self._origin = request, origin
         has_replays = [message for message in request.messages if message.role == "assistant" and message.replay]
         self._stamp = self._sift() if has_replays else None
 
-    def stamp(self) -> Json:
-        """What a later request will look for in the replay of this one's answer."""
-        return self._stamp or self._sift()
+    def stamped(self, finish: Finish) -> Finish:
+        """The end of this request's answer, whose replay now has what a later request will look for."""
+        if finish.replay:
+            finish.replay |= self._stamp or self._sift()
+        return finish
 
     def _sift(self) -> Json:
-        prefix = _Prefix(self.request) if self._bound else None
+        profile = self.request.profile
+        prefix = _Prefix(self.request) if profile.binds_reasoning else None
 
         def stamp() -> Json:
             return {"version": REPLAY_VERSION, "origin": self._origin} | ({"prefix": prefix.digest()} if prefix else {})
 
         messages = []
         for message in self.request.messages:
-            if message.role == "assistant" and message.replay and not message.replay.items() >= stamp().items():
-                message = message.replace(replay=None)
+            if message.role == "assistant" and message.replay:
+                is_valid = profile.replays and message.replay.items() >= stamp().items()
+                message = message if is_valid else message.replace(replay=None)
             messages.append(message)
             if prefix:
                 prefix.add(message)
-        self.request = replace(self.request, messages=messages)
+        self.request.messages = messages
         return stamp()
 
 
 class _Prefix:
     """A running digest of all that a model is shown."""
 
-    def __init__(self, request: ModelRequest) -> None:
+    def __init__(self, request: FittedRequest) -> None:
         system = [message.text for message in request.messages if message.role == "system"]  # all are sent first
-        tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
+        tools: list[Any] = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
+        tools += [(tool.name, tool.hosted_options) for tool in request.hosted]
         self._hash = sha256(encode_json([request.instructions, system, tools, request.output_schema]))
-        self._hash.update((request.forced_tool or "").encode())  # it may be put in the instructions
 
     def add(self, message: Message) -> None:
         shown: list[Any] = [message.role, message.text]
@@ -77,6 +81,8 @@ class Layout:
 
     def __init__(self) -> None:
         self._parts: list[Json] = []
+        self.length = 0
+        """Of the text so far."""
 
     def add_block(self, block: Json) -> None:
         """Note an opaque block, which the decoder may still fill, or empty to withdraw it."""
@@ -88,8 +94,15 @@ class Layout:
         if "text" not in last or (fields and "fields" in last):
             self._parts.append(last := {"text": 0})
         last["text"] += length
+        self.length += length
         if fields:
             last["fields"] = fields
+
+    def add_gap(self) -> str:
+        """Note a blank line of our own, which parts two runs of text and is not sent back. Returns it."""
+        self._parts.append({"gap": len(GAP)})
+        self.length += len(GAP)
+        return GAP
 
     def add_call(self, fields: Json | None = None) -> None:
         """Note the next call."""
@@ -102,19 +115,21 @@ class Layout:
 
 
 def pieces(message: AssistantMessage) -> list[Piece]:
-    """The message's own text and calls, with its opaque blocks put back among them. It never ends with a block."""
+    """The message's own text and calls, with its opaque blocks put back among them. It never ends with reasoning."""
     if not message.replay:
         values: list[str | ToolCall] = [message.text, *message.tool_calls]
         return [(value, {}) for value in values if value]
     parts = message.replay["parts"]
     text, calls = message.text, iter(message.tool_calls)
-    rewritten = sum(part.get("text", 0) for part in parts) != len(text)
+    rewritten = sum(part.get("text", 0) + part.get("gap", 0) for part in parts) != len(text)
     found: list[Piece] = []
     start = end = 0
     for part in parts:
         fields = part.get("fields", {})
         if "block" in part:
             found.append((part["block"], fields))
+        elif "gap" in part:
+            start = end = end if rewritten else end + part["gap"]
         elif "text" in part:
             end = len(text) if rewritten else end + part["text"]
             if text[start:end].strip():  # a blank run goes with the next
@@ -126,6 +141,12 @@ def pieces(message: AssistantMessage) -> list[Piece]:
         first_call = next((i for i, piece in enumerate(found) if isinstance(piece[0], ToolCall)), len(found))
         found.insert(first_call, (text, {}))
     found += ((call, {}) for call in calls)
-    while found and isinstance(found[-1][0], dict):
+    while found and isinstance(block := found[-1][0], dict) and is_reasoning(block):
         found.pop()
     return found
+
+
+def is_reasoning(block: Json) -> bool:
+    """Whether an opaque block is reasoning, in any format."""
+    kind = block.get("type")
+    return kind in ("thinking", "redacted_thinking", "reasoning") or "reasoningContent" in block or "thought" in block

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from agent_sync.checks import check_count
-from agent_sync.chunks import Chunk
+from agent_sync.chunks import Chunk, Finish
 from agent_sync.errors import BrokenStreamError
 from agent_sync.jsontext import decode_json
+from agent_sync.messages import Message
 from agent_sync.providers.faults import RETRY_STATUSES
-from agent_sync.providers.model import ModelRequest
+from agent_sync.providers.model import ToolSpec
+from agent_sync.providers.profiles import Profile
 
 Json = dict[str, Any]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -38,6 +40,9 @@ class ModelSettings:
     cache: bool | Literal["1h"] | None = None
     """Whether to opt in to prompt caching, where a vendor asks for that. None does so if the model allows it."""
     extra_body: Mapping[str, Any] | None = None
+    seed: int | None = None
+    logprobs: bool | int | None = None
+    """True asks for each token's probability, and a number also for that many of the likeliest tokens."""
 
     def __post_init__(self) -> None:
         check_count("max_tokens", self.max_tokens)
@@ -46,6 +51,12 @@ class ModelSettings:
                 type(value) is bool or not isinstance(value, (int, float)) or not 0 <= value < 100
             ):
                 raise ValueError(f"{name} must be a small number from 0 up, such as 0.7, not {value!r}.")
+        if self.seed is not None and type(self.seed) is not int:
+            raise TypeError(f"seed must be a whole number, not {self.seed!r}.")
+        if self.logprobs is False:
+            object.__setattr__(self, "logprobs", None)
+        elif self.logprobs is not None and not (isinstance(self.logprobs, int) and 0 <= self.logprobs <= 20):
+            raise ValueError(f"logprobs must be True, or a number of tokens up to 20, not {self.logprobs!r}.")
         stops = self.stop if isinstance(self.stop, (list, tuple)) else [self.stop]
         if self.stop is not None and not all(isinstance(stop, str) for stop in stops):
             raise TypeError(f"stop must be text or a list of texts, not {self.stop!r}.")
@@ -62,6 +73,16 @@ class ModelSettings:
         return self.temperature is not None or self.top_p is not None
 
     @property
+    def wants_logprobs(self) -> bool | None:
+        """True if `logprobs` is set."""
+        return None if self.logprobs is None else True
+
+    @property
+    def top_logprobs(self) -> int | None:
+        """How many of the likeliest tokens to ask for."""
+        return None if self.logprobs is True else self.logprobs or None
+
+    @property
     def stop_sequences(self) -> list[str] | None:
         """`stop` as a list."""
         return [self.stop] if isinstance(self.stop, str) else list(self.stop) if self.stop else None
@@ -71,27 +92,68 @@ class ModelSettings:
         return {"type": kind, "ttl": "1h"} if self.cache == "1h" else {"type": kind}
 
 
+class FittedRequest:
+    """A request that holds only what its model takes. `fitting.fit_request` makes one."""
+
+    tools: Sequence[ToolSpec] = ()
+    hosted: Sequence[Any] = ()
+    tool_choice: str | None = None
+    """One of "none", "required" and the names of `tools`."""
+    output_schema: Json | None = None
+    is_strict = False
+    wants_json = False
+
+    def __init__(
+        self,
+        model: str,
+        settings: ModelSettings,
+        profile: Profile,
+        stream: bool,
+        messages: Sequence[Message],
+        instructions: str | None,
+    ) -> None:
+        self.model, self.settings, self.profile, self.stream = model, settings, profile, stream
+        self.messages, self.instructions = messages, instructions
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The limit to send, if any."""
+        return self.settings.max_tokens or self.profile.max_tokens
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether to ask for prompt caching."""
+        return self.profile.cached if self.settings.cache is None else bool(self.settings.cache)
+
+
+class Paused(Chunk):
+    """A decoder ends with this, in place of `Finish`, if the server wants to be asked again for the rest.
+
+    `wire` encodes that request and decodes the rest. `finish` ends the answer as it stands.
+    """
+
+    def __init__(self, wire: WireFormat, finish: Finish) -> None:
+        self.wire, self.finish = wire, finish
+
+
 class WireFormat(ABC):
     """Turns a request into a body, and a body into chunks."""
 
     api: str
     retry_statuses: Container[int] = RETRY_STATUSES
+    streams_json = False
+    """Whether a stream is lines of JSON, and so begins as an unstreamed answer does."""
 
-    def check(self, model: str, settings: ModelSettings) -> None:
-        """Raise `ValueError` for a setting that cannot be honoured."""
-        if settings.cache == "1h":
-            raise ValueError(f"The {self.api} format chooses how long it caches; leave out cache='1h'.")
-
-    def binds_reasoning(self, model: str) -> bool:
-        """Whether the model refuses its signed reasoning once anything before it has changed."""
-        return False
+    def check(self, settings: ModelSettings, profile: Profile) -> None:
+        """Raise `ValueError` for a setting that the format itself cannot honour."""
+        return
 
     @abstractmethod
     def path(self, model: str, stream: bool) -> str:
         """What follows the base URL."""
 
     @abstractmethod
-    def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> Json:
+    def encode(self, request: FittedRequest) -> Json:
         """The JSON body. Any `replay` that is left in the messages is valid for this model."""
 
     @abstractmethod

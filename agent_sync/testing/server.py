@@ -27,8 +27,11 @@ _ROUTES = {
     "anthropic": r"/messages$|:(streamR|r)awPredict$",
     "bedrock": r"/converse(-stream)?$",
     "gemini": r":(streamG|g)enerateContent$",
+    "ollama": r"/api/chat$",
 }
 _WITHOUT_V1 = ("anthropic", "azure", "bedrock", "gemini", "vertex")
+_WITH_OWN_RULES = ("groq", "mistral", "vllm")
+_PROVIDER_HEADER = "x-scripted-provider"
 
 
 @dataclass
@@ -80,6 +83,8 @@ class ScriptedServer(Script[ReceivedRequest]):
     def provider(self, name: str = "openai-compatible", **options: Any) -> Provider:
         """A real provider that talks to this server."""
         url = self.url if name in _WITHOUT_V1 else f"{self.url}/v1"
+        if name in _WITH_OWN_RULES:
+            options["headers"] = {_PROVIDER_HEADER: name, **(options.get("headers") or {})}
         return create_provider(name, **{"base_url": url, "api_key": "scripted-key", **options})
 
     def model(self, name: str = "openai-compatible", **options: Any) -> Model:
@@ -144,7 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
         request = ReceivedRequest(self.path, headers, json.loads(body or "{}"), self.client_address[1])
         if self.server.strict and (api := request.api):
             try:
-                check_request(api, request.body, request.path)
+                check_request(api, request.body, request.path, headers.get(_PROVIDER_HEADER, ""))
             except InvalidRequestError as error:
                 request.refusal = str(error)
         try:

@@ -12,8 +12,9 @@ from agent_sync.history.repair import outgoing
 from agent_sync.providers.model import ModelRequest
 from agent_sync.providers.provider import HttpModel
 from agent_sync.providers.registry import create_provider
-from agent_sync.testing.formats import anthropic, bedrock, chat_completions, gemini, responses
+from agent_sync.testing.formats import anthropic, bedrock, chat_completions, gemini, ollama, responses
 from agent_sync.testing.formats.common import InvalidRequestError
+from agent_sync.testing.vendor_rules import check_vendor_rules
 
 FORMATS: dict[str, ModuleType] = {
     "openai-chat": chat_completions,
@@ -21,17 +22,22 @@ FORMATS: dict[str, ModuleType] = {
     "anthropic": anthropic,
     "bedrock": bedrock,
     "gemini": gemini,
+    "ollama": ollama,
 }
 
 _PROVIDERS = ("openai-compatible", "openai-chat", "openai", "anthropic", "bedrock", "gemini")
 
 
-def check_request(api: str, body: Any, model: str = "") -> None:
-    """Raise `InvalidRequestError` unless a strict server of the format `api` would accept this JSON body."""
+def check_request(api: str, body: Any, model: str = "", provider: str = "") -> None:
+    """Raise `InvalidRequestError` unless a strict server of the format `api` would accept this JSON body.
+
+    `model` is the model's name, if the body does not hold it. `provider`, such as "groq", adds that server's rules.
+    """
     if api not in FORMATS:
         raise ValueError(f"There is no format {api!r}; use one of {', '.join(FORMATS)}.")
     try:
         FORMATS[api].check(body)
+        check_vendor_rules(api, body, body.get("model") or model, provider)
         if api == "gemini" and "gemini-1" not in model and "gemini-2" not in model:
             gemini.check_signatures(body)
     except InvalidRequestError as error:

@@ -9,12 +9,11 @@ from collections import deque
 from contextvars import ContextVar
 from functools import cache, partial
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from requests import PreparedRequest, Response
 from requests.adapters import HTTPAdapter
 from urllib3 import HTTPConnectionPool, PoolManager
-from urllib3.connection import HTTPConnection
 from urllib3.exceptions import ConnectTimeoutError, NameResolutionError, NewConnectionError
 from urllib3.util.connection import allowed_gai_family
 
@@ -23,10 +22,20 @@ from agent_sync.errors import AbortError, is_interrupt
 from agent_sync.transport.chunked import BatchingResponse
 from agent_sync.transport.line import Line
 
+if TYPE_CHECKING:
+    from urllib3.connection import HTTPConnection as _Mixin
+else:
+    _Mixin = object  # urllib3's class may be a recorder's stub while this module is imported
+
 MAX_IDLE_SECONDS = 60
 _SMALL_BODY_BYTES = 65536
 
 _sending: ContextVar[Line] = ContextVar("agent_sync_line")
+
+
+def is_recorded() -> bool:
+    """Whether a cassette of vcrpy is in use. Our connections would go round it, so plain ones are used meanwhile."""
+    return hasattr(HTTPConnectionPool.ConnectionCls, "cassette")
 
 
 class HangUpAdapter(HTTPAdapter):
@@ -34,14 +43,19 @@ class HangUpAdapter(HTTPAdapter):
 
     def send_on(self, line: Line, request: PreparedRequest, **options: Any) -> Response:
         """As `send`, but a cancel of the line's token shuts the socket in any phase."""
+        if is_recorded():
+            return HTTPAdapter(max_retries=self.max_retries).send(request, **options)
         reset = _sending.set(line)
         try:
+            if not self._is_hooked:  # it was made under a cassette
+                self.init_poolmanager(1, 1)
             return HTTPAdapter.send(self, request, **options)
         finally:
             _sending.reset(reset)
 
     def init_poolmanager(self, *args: Any, **options: Any) -> None:
         super().init_poolmanager(*args, **options)
+        self._is_hooked = not is_recorded()
         _hook(self.poolmanager)
 
     def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
@@ -49,6 +63,8 @@ class HangUpAdapter(HTTPAdapter):
 
 
 def _hook(manager: PoolManager) -> PoolManager:
+    if is_recorded():
+        return manager
     pools = manager.pool_classes_by_scheme
     manager.pool_classes_by_scheme = {scheme: _hooked_pool(pool) for scheme, pool in pools.items()}
     return manager
@@ -89,7 +105,7 @@ class _IdleConnections:
             raise queue.Empty from None
 
 
-class _Connection(HTTPConnection):
+class _Connection(_Mixin):
     response_class = BatchingResponse
     line: Line | None = None
     idle_since = 0.0

@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import requests
+from requests.adapters import HTTPAdapter
 from requests.structures import CaseInsensitiveDict
 from requests.utils import DEFAULT_CA_BUNDLE_PATH, get_environ_proxies, select_proxy
 from urllib3 import BaseHTTPResponse, Timeout
@@ -24,7 +25,7 @@ from urllib3.util import parse_url
 
 from agent_sync.cancellation.workers import after_fork
 from agent_sync.errors import ProviderError
-from agent_sync.transport.adapter import HangUpAdapter
+from agent_sync.transport.adapter import HangUpAdapter, is_recorded
 from agent_sync.transport.chunked import READ_BYTES, BatchingResponse
 from agent_sync.transport.line import Line
 
@@ -44,12 +45,21 @@ class Client:
         self._ca_bundle = next(filter(None, map(os.environ.get, _CA_VARIABLES)), DEFAULT_CA_BUNDLE_PATH)
         self._origin = urlsplit(url)[:2]
 
+    @property
+    def proxy_name(self) -> str | None:
+        """The proxy's host and port, without its password."""
+        return self._proxy and self._proxy.rpartition("@")[2].rpartition("//")[2].rstrip("/")
+
     def post(self, line: Line, url: str, headers: Mapping[str, str], body: bytes) -> BaseHTTPResponse:
         """Send, and return once the headers are in."""
         request = requests.PreparedRequest()
         request.method, request.url, request.body = "POST", url, body
         request.headers = CaseInsensitiveDict(headers)
         request.headers["Content-Length"] = str(len(body))
+        if is_recorded():
+            proxies = {"all": self._proxy} if self._proxy else {}
+            recorded: BaseHTTPResponse = HTTPAdapter().send(request, True, None, self._ca_bundle, None, proxies).raw
+            return recorded
         if query := url.partition("?")[2]:
             line.query = f"?{parse_url(f'/?{query}').query}"  # percent-encoded
         adapter = _adapter(self._origin, self._proxy, self._ca_bundle)
@@ -62,6 +72,8 @@ def read_body(response: BaseHTTPResponse) -> Iterator[bytes]:
     body = getattr(response, "_fp", None)
     if isinstance(body, BatchingResponse) and body.chunked and "content-encoding" not in response.headers:
         read = body.read1  # with nothing to decode, urllib3's layers would be a fifth of a delta's cost
+    elif not isinstance(response, BaseHTTPResponse):  # one that vcrpy plays
+        read = response.read
     else:
         read = partial(response.read1, decode_content=True)  # from urllib3 2.6, this bounds what is inflated
     size = 0
@@ -74,7 +86,7 @@ def read_body(response: BaseHTTPResponse) -> Iterator[bytes]:
 
 def drain(response: BaseHTTPResponse) -> None:
     """Wait briefly for the end of a body whose content is complete, so that its connection can be reused."""
-    if response.isclosed():  # type: ignore[attr-defined]
+    if response.isclosed() or is_recorded():  # type: ignore[attr-defined]
         return response.release_conn()
     until = monotonic() + _DRAIN_SECONDS
     with suppress(*NETWORK_ERRORS):

@@ -14,7 +14,7 @@ from urllib3 import HTTPResponse, Retry
 
 from agent_sync.cancellation.token import CancellationToken, TokenLike
 from agent_sync.errors import is_interrupt, mark_interrupt
-from agent_sync.transport.adapter import HangUpAdapter
+from agent_sync.transport.adapter import HangUpAdapter, is_recorded
 from agent_sync.transport.line import Line
 
 
@@ -98,6 +98,9 @@ class _SessionAdapter(HangUpAdapter):
         line = Line(self._token)
         with _closing_on_failure(line):
             response = self.send_on(line, request, **options)
+        if is_recorded():
+            line.close()
+            return response
         body: Any = response.raw
         body.__class__, body.line = _Body, line
         weakref.finalize(body, line.close).atexit = False

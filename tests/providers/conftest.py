@@ -11,6 +11,7 @@ _VENDORS = (
     "AWS",
     "GOOGLE",
     "GEMINI",
+    "OLLAMA",
     *(s.prefix for s in SERVERS.values() if s.prefix),
 )
 

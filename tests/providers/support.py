@@ -9,12 +9,13 @@ from agent_sync.providers.vendors.compatible import SERVERS
 from agent_sync.testing import Reply
 
 FORMATS = ["openai-chat", "openai", "anthropic", "bedrock", "gemini"]
-PROVIDERS = [*FORMATS, "azure", "vertex", *SERVERS]
+PROVIDERS = [*FORMATS, "azure", "vertex", "ollama", *SERVERS]
 NO_RETRY = Retry(max_retries=0)
 QUICK_RETRY = Retry(max_retries=1, base_delay=0)
 HI = [{"role": "user", "content": "Hi"}]
 IMAGE = Media.from_bytes(b"not really a picture", "image/png")
 PDF = Media.from_bytes(b"%PDF-1.4 not really", "application/pdf", "Q3 report.v2.pdf")
+DOCX = "application/vnd.openxmlformats-officedocument.wordprocessingml.document"
 
 each_format = pytest.mark.parametrize("name", FORMATS)
 each_provider = pytest.mark.parametrize("name", PROVIDERS)

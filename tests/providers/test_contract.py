@@ -255,7 +255,8 @@ AWKWARD = {
 @each_provider
 @pytest.mark.parametrize("case", AWKWARD)
 def test_an_awkward_history_is_accepted_whole(server, name, case):
-    sent = json.dumps(body_for(server, name, AWKWARD[case]))
+    reads_pdfs = "pdf" in server.model(name).profile.media
+    sent = json.dumps(body_for(server, name, AWKWARD[case] + ([] if reads_pdfs else HI)))
     assert all(m.text.strip() in sent for m in AWKWARD[case] if not isinstance(m, dict))
 
 
@@ -275,9 +276,11 @@ def test_images_and_pdfs_reach_the_model_from_users_and_tools(server, name):
         called("c"),
         ToolResultMessage(tool_call_id="c", text="Here", media=scan),
     ]
+    reads_pdfs = name not in ("ollama", "vllm", "groq", "cerebras", "deepseek")
     for model in ("m", "claude-opus-4-6", "gemini-2.5-pro"):
         sent = json.dumps(body_for(server, name, history, model))
-        assert [sent.count(media.data) for media in (IMAGE, PDF, *scan)] == [1, 1, 1, 1]
+        assert [sent.count(media.data) for media in (IMAGE, PDF, *scan)] == [1, reads_pdfs, 1, reads_pdfs]
+        assert ("cannot be shown: Q3" in sent) != reads_pdfs
 
 
 @each_provider

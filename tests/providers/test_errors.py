@@ -13,6 +13,7 @@ from agent_sync import (
     RateLimitError,
     create_provider,
 )
+from agent_sync.errors import UnreadableCallError
 from agent_sync.testing import Reply, refuse, say
 from agent_sync.testing.formats import bedrock
 from tests.providers.support import (
@@ -76,7 +77,7 @@ CASES = [
         sse(
             {"error": {"message": "No.", "code": "tool_use_failed", "failed_generation": "timeout", "status_code": 400}}
         ),
-        ProviderError,
+        UnreadableCallError,
         False,
     ),
     (
@@ -217,7 +218,8 @@ def test_stream_options_can_be_switched_off(server):
 
 
 @pytest.mark.parametrize(
-    ("name", "cure"), [("ollama", "base_url"), ("bedrock", "the region"), ("vertex", "the location")]
+    ("name", "cure"),
+    [("vllm", "base_url"), ("ollama", "the address"), ("bedrock", "the region"), ("vertex", "the location")],
 )
 def test_an_unreachable_address_says_what_to_check(name, cure):
     with socket.socket() as unused:

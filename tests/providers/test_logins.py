@@ -40,8 +40,8 @@ GEMINI = "models/m:streamGenerateContent?alt=sse"
         ("anthropic", {}, "https://api.anthropic.com/v1/messages"),
         ("anthropic", {"base_url": "http://h/anthropic/v1/"}, "http://h/anthropic/v1/messages"),
         ("anthropic", {"base_url": "http://h/v1/messages"}, "http://h/v1/messages"),
-        ("ollama", {}, "http://localhost:11434/v1/chat/completions"),
-        ("ollama", {"base_url": "http://h:11434"}, "http://h:11434/v1/chat/completions"),
+        ("ollama", {}, "http://localhost:11434/api/chat"),
+        ("ollama", {"base_url": "http://h:11434/v1"}, "http://h:11434/api/chat"),
         ("deepseek", {}, "https://api.deepseek.com/chat/completions"),
         ("azure", {"base_url": AZURE}, f"{AZURE}/openai/v1/chat/completions"),
         (

@@ -9,9 +9,10 @@ import pytest
 import typing_extensions
 from pydantic import BaseModel, Field
 
-from agent_sync import Agent, Limits, Media, ToolResultMessage, UserMessage
+from agent_sync import Agent, Limits, Media, ToolResultMessage, UserMessage, tool
 from agent_sync.testing import say
-from tests.providers.support import HI, IMAGE, PDF, add
+from agent_sync.tools.hosted import CodeExecution, ImageGeneration, WebFetch, WebSearch
+from tests.providers.support import DOCX, HI, IMAGE, PDF, add
 from tests.support import hooks
 
 
@@ -69,7 +70,9 @@ def test_the_type_check_itself_finds_faults():
 @pytest.mark.parametrize("name", ["openai-chat", "azure"])
 def test_chat_completions_requests(server, name):
     params = pytest.importorskip("openai.types.chat.completion_create_params").CompletionCreateParamsStreaming
-    for request in rich_requests(server, name, "gpt-5", reasoning="low", temperature=1, top_p=0.5, stop="END"):
+    for request in rich_requests(
+        server, name, "gpt-5.2", reasoning="none", seed=1, logprobs=2, temperature=1, top_p=0.5, stop="END"
+    ):
         for message in request.body["messages"]:
             message.pop("reasoning_content", None)  # only a server that sent it gets it
         assert problems(request.body, params) == []
@@ -78,7 +81,7 @@ def test_chat_completions_requests(server, name):
 
 def test_responses_requests(server):
     params = pytest.importorskip("openai.types.responses.response_create_params").ResponseCreateParamsStreaming
-    for request in rich_requests(server, "openai", "gpt-5", reasoning="high", temperature=1, top_p=0.5):
+    for request in rich_requests(server, "openai", "gpt-5", reasoning="high", temperature=1):
         assert problems(request.body, params) == []
     assert request.body["store"] is False and "encrypted_content" in json.dumps(request.body["input"])
 
@@ -97,8 +100,9 @@ def test_bedrock_requests(server, model):
     session = pytest.importorskip("botocore.session").get_session()
     from botocore.validate import validate_parameters
 
+    sampling = {"temperature": 1, "top_p": 0.5, "stop": "END"} if "nova" in model else {}
     shape = session.get_service_model("bedrock-runtime").operation_model("ConverseStream").input_shape
-    for request in rich_requests(server, "bedrock", model, reasoning="high", temperature=1, top_p=0.5, stop="END"):
+    for request in rich_requests(server, "bedrock", model, reasoning="high", **sampling):
         validate_parameters({"modelId": model, **request.body}, shape)
     assert request.path == f"/model/{model.replace(':', '%3A')}/converse-stream"
 
@@ -111,12 +115,53 @@ def test_gemini_requests(server, model):
     class Body(BaseModel, extra="forbid"):
         contents: list[kinds.Content]
         system: kinds.Content = Field(alias="systemInstruction")
-        tools: list[kinds.Tool]
+        tools: list[kinds.Tool] = []
         tool_config: kinds.ToolConfig | None = Field(None, alias="toolConfig")
         config: kinds.GenerationConfig = Field(alias="generationConfig")
 
-    for request in rich_requests(server, "gemini", model, reasoning="max", temperature=1, top_p=0.5, stop="END"):
+    for request in rich_requests(
+        server, "gemini", model, reasoning="max", temperature=1, top_p=0.5, stop="END", seed=1, logprobs=2
+    ):
         assert Body.model_validate_json(json.dumps(request.body)).config.max_output_tokens == 4000
+
+
+def hosted_request(server, name, model, tools, media=(), **settings):
+    server.script("Fine.")
+    prompt = UserMessage(text="Go", media=tuple(Media.from_bytes(b"content", kind) for kind in media))
+    server.provider(name).complete(model=model, messages=[prompt], tools=[tool(add), *tools], **settings)
+    return server.requests[-1].body
+
+
+def test_hosted_tools_and_files_for_openai(server):
+    responses = pytest.importorskip("openai.types.responses.response_create_params").ResponseCreateParamsStreaming
+    chat = pytest.importorskip("openai.types.chat.completion_create_params").CompletionCreateParamsStreaming
+    tools = [WebSearch({"search_context_size": "low"}), CodeExecution(), ImageGeneration()]
+    assert problems(hosted_request(server, "openai", "gpt-4.1", tools, [DOCX], logprobs=2), responses) == []
+    assert problems(hosted_request(server, "openai-chat", "gpt-audio", [], ["audio/mpeg"]), chat) == []
+    assert problems(hosted_request(server, "openai-chat", "gpt-5-search-api", tools[:1]), chat) == []
+
+
+@pytest.mark.parametrize("model", ["claude-haiku-4-5", "claude-sonnet-4-6"])
+def test_hosted_tools_for_anthropic(server, model):
+    params = pytest.importorskip("anthropic.types.message_create_params").MessageCreateParamsStreaming
+    tools = [WebSearch({"max_uses": 2}), WebFetch(), CodeExecution()]
+    assert problems(hosted_request(server, "anthropic", model, tools), params) == []
+
+
+def test_hosted_tools_and_files_for_bedrock(server):
+    session = pytest.importorskip("botocore.session").get_session()
+    from botocore.validate import validate_parameters
+
+    body = hosted_request(server, "bedrock", "amazon.nova-2-lite", [CodeExecution()], [DOCX, "video/mp4", "audio/mpeg"])
+    shape = session.get_service_model("bedrock-runtime").operation_model("ConverseStream").input_shape
+    validate_parameters({"modelId": "m", **body}, shape)
+
+
+def test_hosted_tools_for_gemini(server):
+    kinds = pytest.importorskip("google.genai.types")
+    body = hosted_request(server, "gemini", "gemini-3-flash", [WebSearch(), WebFetch(), CodeExecution()])
+    assert len([kinds.Tool.model_validate(each) for each in body["tools"]]) == 4
+    assert kinds.ToolConfig.model_validate(body["toolConfig"]).include_server_side_tool_invocations
 
 
 def same_call(server, name, header, **options):

@@ -12,12 +12,11 @@ from agent_sync import (
     AssistantMessage,
     Media,
     ModelRequest,
-    ProviderError,
     ToolCall,
     UserMessage,
     create_provider,
 )
-from agent_sync.providers.formats import schemas
+from agent_sync.providers import schemas
 from agent_sync.testing import call
 from tests.providers.support import HI, PDF, add, body_for, last_sent
 
@@ -37,7 +36,7 @@ def thinking_config(**fields):
     ("name", "model", "effort", "expected"),
     [
         ("openai", "gpt-5", "low", {"reasoning": {"effort": "low", "summary": "auto"}}),
-        ("openai", "gpt-5", "none", {"reasoning": {"effort": "none"}}),
+        ("openai", "gpt-5.1", "none", {"reasoning": {"effort": "none"}}),
         ("openai-chat", "gpt-5", "high", {"reasoning_effort": "high"}),
         ("openrouter", "m", "high", {"reasoning": {"effort": "high"}}),
         ("deepseek", "m", "none", {"thinking": {"type": "disabled"}}),
@@ -58,6 +57,21 @@ def thinking_config(**fields):
         ("bedrock", "openai.gpt-oss-120b-1:0", "high", {OWN: {"reasoning_effort": "high"}}),
         ("bedrock", "qwen.qwen3-32b-v1:0", "high", {OWN: {"reasoning_config": "high"}}),
         ("bedrock", "zai.glm-4.7", "high", {"outputConfig": {"effort": "high"}}),
+        ("openai-chat", "gpt-5-mini", "none", {"reasoning_effort": "minimal"}),
+        ("openai-chat", "gpt-5.1", "minimal", {"reasoning_effort": "low"}),
+        ("openai-chat", "o3", "max", {"reasoning_effort": "high"}),
+        ("openai-chat", "gpt-4o", "none", {"reasoning_effort": None}),
+        ("groq", "openai/gpt-oss-120b", "minimal", {"reasoning_effort": "low"}),
+        ("groq", "qwen/qwen3-32b", "high", {"reasoning_effort": "default"}),
+        ("ollama", "qwen3", "none", {"think": False}),
+        ("ollama", "qwen3", "low", {"think": True}),
+        ("ollama", "gpt-oss:20b", "max", {"think": "high"}),
+        ("anthropic", "claude-opus-4-6", "xhigh", ADAPTIVE | {"output_config": {"effort": "max"}}),
+        ("anthropic", "claude-opus-5-5", "none", ADAPTIVE | {"output_config": {"effort": "low"}}),
+        ("bedrock", "us.anthropic.claude-sonnet-5", None, {"inferenceConfig": {"maxTokens": 32000}}),
+        ("gemini", "gemini-3-flash", "max", thinking_config(includeThoughts=True, thinkingLevel="HIGH")),
+        ("gemini", "gemini-3.8-flash", "minimal", thinking_config(includeThoughts=True, thinkingLevel="LOW")),
+        ("gemini", "gemini-2.5-pro", "none", thinking_config(includeThoughts=True, thinkingBudget=512)),
         ("gemini", "gemini-3-pro", "low", thinking_config(includeThoughts=True, thinkingLevel="LOW")),
         ("gemini", "gemini-2.5-pro", "low", thinking_config(includeThoughts=True, thinkingBudget=2048)),
         ("gemini", "gemini-2.5-flash", "none", thinking_config(thinkingBudget=0)),
@@ -79,7 +93,8 @@ def test_a_thinking_budget_fits_within_the_limit(server, limit):
     [
         ("openai", "max_output_tokens"),
         ("azure", "max_completion_tokens"),
-        ("ollama", "max_tokens"),
+        ("ollama", "num_predict"),
+        ("vllm", "max_tokens"),
         ("bedrock", "maxTokens"),
         ("vertex", "maxOutputTokens"),
     ],
@@ -97,13 +112,23 @@ def test_the_token_limit_and_a_temperature_of_zero_are_sent(server, name, field)
         ("openai", "m", {"temperature": "0.2"}, "temperature must be a small number"),
         ("openai", "m", {"top_p": float("nan")}, "top_p must be a small number"),
         ("gemini", "m", {"stop": 5}, "text or a list of texts"),
-        ("openai", "m", {"seed": 1}, "seed is not a model setting.*extra_body"),
+        ("openai", "m", {"top_k": 1}, "top_k is not a model setting.*extra_body"),
+        ("openai", "m", {"seed": 1}, "no seed.*openai-chat"),
+        ("anthropic", "m", {"logprobs": True}, "takes no logprobs"),
+        ("gemini", "m", {"logprobs": 21}, "up to 20"),
+        ("openai", "gpt-5-mini", {"temperature": 0}, "takes no temperature; leave it out"),
+        ("openai", "gpt-5.2", {"top_p": 0.5, "reasoning": "low"}, "while it reasons.*reasoning='none'"),
+        ("openai", "gpt-4o", {"reasoning": "low"}, "cannot reason"),
+        ("anthropic", "claude-sonnet-4-6", {"temperature": 0.2, "reasoning": "low"}, "while it reasons"),
+        ("anthropic", "claude-haiku-4-5", {"temperature": 0.2, "top_p": 0.9}, "not both"),
+        ("bedrock", "us.amazon.nova-pro-v1:0", {"cache": "1h"}, "leave out cache"),
+        ("bedrock", "qwen.qwen3-32b-v1:0", {"stop": "END"}, "takes no stop"),
+        ("groq", "m", {"takes": {"pdf": True}}, "no field 'pdf'"),
         ("openai", "m", {"extra_body": "{}"}, "must be a dict"),
         ("gemini", "m", {"cache": "1h"}, "leave out cache"),
         ("groq", "m", {"cache": "2h"}, "True, False or '1h'"),
         ("anthropic", "claude-opus-4-7", {"temperature": 0}, "no temperature"),
-        ("anthropic", "claude-opus-5-5", {"reasoning": "none"}, "always thinks"),
-        ("anthropic", "claude-3-5-haiku-latest", {"reasoning": "low"}, "cannot think"),
+        ("anthropic", "claude-3-5-haiku-latest", {"reasoning": "low"}, "cannot reason"),
         ("vertex", "claude-haiku-4-5@20251001", {"reasoning": "low", "max_tokens": 1024}, "set max_tokens above"),
         ("bedrock", "amazon.nova-pro-v1:0", {"reasoning": "none"}, "only for Claude"),
     ],
@@ -153,7 +178,7 @@ def test_mistral_gets_ids_of_nine_characters_that_stay_the_same(server):
 
 def test_bedrock_refuses_a_new_web_address_but_not_a_history_with_one(server):
     linked = UserMessage(text="Look", media=(Media.from_url("https://example.com/a.png"),))
-    with pytest.raises(ProviderError, match="does not fetch web addresses"):
+    with pytest.raises(ValueError, match="cannot fetch.*from_bytes"):
         server.provider("bedrock").complete(model="m", messages=[linked])
     assert "cannot be shown" in json.dumps(body_for(server, "bedrock", [linked, AssistantMessage(text="A cat."), *HI]))
     stored = UserMessage(text="Look", media=(Media.from_url("s3://bucket/a.pdf"), PDF, PDF))
@@ -199,39 +224,40 @@ HOME = {
 }
 
 
-@pytest.mark.parametrize("adapt", [lambda s: schemas.for_openai(s)["schema"], schemas.for_claude, schemas.for_gemini])
-def test_an_adapted_schema_keeps_its_shape_and_loses_what_the_vendor_refuses(adapt):
+def for_answer(model, mode):
+    return schemas.for_answer(schemas.plain(model.model_json_schema()), mode)
+
+
+@pytest.mark.parametrize("mode", ["strict", "claude", "gemini", "plain"])
+def test_an_adapted_schema_keeps_its_shape_and_loses_what_the_vendor_refuses(mode):
     jsonschema = pytest.importorskip("jsonschema")
-    original = Home.model_json_schema()
-    adapted = adapt(original)
-    assert original == Home.model_json_schema()
+    adapted, _ = for_answer(Home, mode)
     jsonschema.validate(HOME, adapted)
     assert not jsonschema.Draft202012Validator(adapted).is_valid(HOME | {"pet": {"kind": "cow"}})
-    assert adapted["properties"].keys() == HOME.keys() and adapted["properties"]["best"] == {"$ref": "#/$defs/Cat"}
+    assert adapted["properties"].keys() == HOME.keys()
+    assert adapted["properties"]["best"]["description"] == "The favourite."
     text = json.dumps(adapted)
-    assert [
+    assert not [
         word for word in ("oneOf", "const", "discriminator", "uniqueItems", "minLength") if f'"{word}":' in text
-    ] == []
+    ]
     assert "minLength" in text  # the model still reads it, in a description
 
 
 def test_openai_is_strict_and_claude_has_no_bounds():
-    spec = schemas.for_openai(Home.model_json_schema())
-    for node in (spec["schema"], *spec["schema"]["$defs"].values()):
-        assert spec["strict"] and node["required"] == list(node["properties"]) and node["additionalProperties"] is False
-    assert spec["schema"]["$defs"]["Cat"]["properties"]["lives"]["maximum"] == 9
-    cat = schemas.for_claude(Home.model_json_schema())["$defs"]["Cat"]
-    assert "maximum" not in cat["properties"]["lives"] and (cat["required"], cat["additionalProperties"]) == (
-        ["kind"],
-        False,
-    )
+    schema, is_strict = for_answer(Home, "strict")
+    for node in (schema, schema["properties"]["best"], *schema["properties"]["pet"]["anyOf"]):
+        assert is_strict and node["required"] == list(node["properties"]) and node["additionalProperties"] is False
+    assert schema["properties"]["best"]["properties"]["lives"]["maximum"] == 9
+    cat = for_answer(Home, "claude")[0]["properties"]["best"]
+    assert "maximum" not in cat["properties"]["lives"]
+    assert (cat["required"], cat["additionalProperties"]) == (["kind"], False)
 
 
 @pytest.mark.parametrize("field", [dict[str, int], dict, Any, tuple[int, str], list, list[dict[str, str]] | None])
 def test_an_open_shape_is_not_sent_as_strict(field):
-    schema = create_model("Open", value=(field, ...)).model_json_schema()
-    assert schemas.for_openai(schema) == {"name": "output", "schema": schema, "strict": False}
-    assert schemas.for_claude(schema) is None and schemas.for_gemini(schema)
+    model = create_model("Open", value=(field, ...))
+    assert for_answer(model, "strict") == (schemas.plain(model.model_json_schema()), False)
+    assert for_answer(model, "claude")[0] is None and for_answer(model, "gemini")[0]
 
 
 MANY_OPTIONAL = create_model("Many", **{f"f{i}": (int, 0) for i in range(25)})
@@ -240,7 +266,7 @@ MANY_OPTIONAL = create_model("Many", **{f"f{i}": (int, 0) for i in range(25)})
 @pytest.mark.parametrize(
     ("name", "model", "output", "tools", "is_native"),
     [
-        ("openai", "m", Forest, [], True),
+        ("openai", "gpt-5", Forest, [], True),
         ("anthropic", "claude-haiku-4-5", Home, [add], True),
         ("anthropic", "claude-haiku-4-5", Forest, [], False),
         ("anthropic", "claude-haiku-4-5", MANY_OPTIONAL, [], False),
@@ -286,7 +312,15 @@ def test_palmyra_gets_a_failed_result_with_no_status_and_in_its_own_turn(server,
 
 @pytest.mark.parametrize(
     ("host", "url"),
-    [("box", "http://box:11434"), ("box:80", "http://box:80"), ("https://box.test/", "https://box.test")],
+    [
+        ("box", "http://box:11434"),
+        ("box/llm", "http://box:11434/llm"),
+        (":80", "http://localhost:80"),
+        ("[::1]", "http://[::1]:11434"),
+        ("https://box.test/llm/v1", "https://box.test/llm"),
+        ("box:80", "http://box:80"),
+        ("https://box.test/", "https://box.test"),
+    ],
 )
 def test_ollamas_own_variable(monkeypatch, host, url):
     monkeypatch.setenv("OLLAMA_HOST", host)

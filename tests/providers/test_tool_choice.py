@@ -48,7 +48,7 @@ def test_claude_does_not_think_on_a_budget_while_it_is_forced(server, name):
 )
 def test_a_model_that_cannot_be_forced_is_told(server, name, model):
     body = sent(server, server.provider(name).model(model), "add")
-    assert not choice_in(body) and "calling the tool add" in json.dumps(body)
+    assert not choice_in(body) and "Begin by calling add" in json.dumps(body)
 
 
 def test_gemini_has_no_json_mode_while_it_is_forced(server):

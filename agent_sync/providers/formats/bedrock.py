@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
-from agent_sync.chunks import Chunk, Finish, ReasoningDelta, TextDelta, ToolCallDelta, UsageReport
-from agent_sync.errors import ProviderError
+from agent_sync.chunks import Additions, Chunk, Finish, ReasoningDelta, TextDelta, ToolCallDelta, UsageReport
+from agent_sync.errors import ProviderError, UnreadableCallError
 from agent_sync.jsontext import decode_json, encode_json
+from agent_sync.media_types import OFFICE_TYPES
 from agent_sync.messages import (
     AssistantMessage,
+    Citation,
     Media,
-    Message,
     StopReason,
     ToolCall,
     ToolResultMessage,
@@ -21,20 +22,26 @@ from agent_sync.messages import (
     split_parts,
 )
 from agent_sync.providers.faults import stream_error
-from agent_sync.providers.formats import schemas
-from agent_sync.providers.formats.claude import claude
-from agent_sync.providers.formats.reading import as_arguments, as_count, as_text, checked, ended_early, usage_report
+from agent_sync.providers.formats import claude
+from agent_sync.providers.formats.reading import (
+    as_arguments,
+    as_count,
+    as_text,
+    checked,
+    citation,
+    ended_early,
+    hosted_report,
+    usage_report,
+)
 from agent_sync.providers.formats.transcript import (
     portable_id,
     portable_name,
     system_text,
     turns,
-    with_choice_in_instructions,
-    with_tool_media_as_user_turns,
 )
-from agent_sync.providers.model import ModelRequest
+from agent_sync.providers.profiles import Profile
 from agent_sync.providers.replay import Layout, pieces
-from agent_sync.providers.wire import ANSWER_IS_WHOLE, Json, ModelSettings, WireFormat, present
+from agent_sync.providers.wire import ANSWER_IS_WHOLE, FittedRequest, Json, ModelSettings, WireFormat, present
 from agent_sync.transport.aws_events import Headers, read_frames
 
 _STOP_REASONS: dict[str, StopReason] = {
@@ -43,59 +50,45 @@ _STOP_REASONS: dict[str, StopReason] = {
     "guardrail_intervened": "refusal",
     "content_filtered": "refusal",
 }
-_EFFORT_FIELDS = {"gpt-oss": "reasoning_effort", "qwen": "reasoning_config"}
 _OWN_ID = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
-_NO_SCHEMA_MODE = (
-    r"amazon\.|nova|llama|writer\.|cohere\.|ai21\.|deepseek\.r1|claude-opus-4-[78]"
-    r"|pixtral|mixtral|mistral-(7b|small|large-2)|application-inference-profile"
-)
-_DOCUMENT_FORMATS = {"plain": "txt", "markdown": "md"}
+_FORMATS = {media_type: extension for extension, media_type in OFFICE_TYPES.items()}
+_FORMATS |= {"audio/mpeg": "mp3", "video/quicktime": "mov", "video/x-matroska": "mkv", "video/3gpp": "three_gp"}
 
 
 class BedrockConverse(WireFormat):
-    """What a model takes is judged by its id. An ARN that names no family gets what all of them take."""
+    """One format for many families of model, whose differences are in their profiles."""
 
     api = "bedrock"
     retry_statuses = frozenset({429, 500, 502, 503, 504})
 
-    def check(self, model: str, settings: ModelSettings) -> None:
-        if "claude" in model:
-            claude(model).check(settings)
-        elif settings.reasoning == "none":
+    def check(self, settings: ModelSettings, profile: Profile) -> None:
+        claude.check_budget(settings, profile)
+        if settings.reasoning == "none" and profile.effort_style not in claude.STYLES:
             raise ValueError("Bedrock can turn reasoning off only for Claude; leave out reasoning=, or use 'low'.")
-
-    def binds_reasoning(self, model: str) -> bool:
-        return claude(model).binds_thinking
 
     def path(self, model: str, stream: bool) -> str:
         return f"/model/{quote(model, safe='')}/{'converse-stream' if stream else 'converse'}"
 
-    def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> Json:
-        traits = claude(model)
-        if not (traits.can_be_forced and re.search("claude|nova", model)):
-            request = with_choice_in_instructions(request)
-        has_schema_mode = request.output_schema and traits.has_schema_mode and not re.search(_NO_SCHEMA_MODE, model)
-        schema = schemas.for_claude(request.output_schema or {}) if has_schema_mode else None
-        text = system_text(request if schema else schemas.with_schema_in_instructions(request))
+    def encode(self, request: FittedRequest) -> Json:
+        settings, text = request.settings, system_text(request)
         system: list[Json] = [{"text": text}] if text else []
-        encoder = _Encoder(model, request.messages)
+        encoder = _Encoder(request)
         messages = encoder.encode()
-        if _is_cached(model) if settings.cache is None else settings.cache:
+        if request.is_cached:
             last = messages[-1]["content"]
-            # Only Claude takes a cache point after a tool result, and none does after a document.
-            takes_point = "text" in last[-1] or ("claude" in model and "document" not in last[-1])
+            takes_point = "text" in last[-1] or (request.profile.cache_after_results and "document" not in last[-1])
             for blocks in filter(None, (system, last if takes_point else None)):
                 blocks.append({"cachePoint": settings.cache_marker("default")})
 
-        own_fields, effort = _encode_effort(model, settings, request)
-        has_budget = "budget_tokens" in own_fields.get("thinking", ())
+        own_fields, effort = _encode_own_fields(request)
+        schema = request.output_schema
         spec = schema and {"jsonSchema": {"name": "output", "schema": encode_json(schema).decode()}}
         return present(
             system=system,
             messages=messages,
             toolConfig=present(tools=_encode_tools(request, encoder.called), toolChoice=_encode_choice(request)),
             inferenceConfig=present(
-                maxTokens=traits.max_tokens(settings) if has_budget else settings.max_tokens,
+                maxTokens=request.max_tokens,
                 temperature=settings.temperature,
                 topP=settings.top_p,
                 stopSequences=settings.stop_sequences,
@@ -111,13 +104,14 @@ class BedrockConverse(WireFormat):
             if kind == "contentBlockDelta":
                 event = decode_json(payload)
                 if text := as_text(event["delta"].get("text")):
-                    answer.layout.add_text(len(text))
-                    yield TextDelta(text)
+                    yield answer.text(event.get("contentBlockIndex"), text)
                 else:
                     yield from answer.extend(event.get("contentBlockIndex"), event["delta"])
             elif kind == "contentBlockStart":
                 event = decode_json(payload)
                 yield from answer.start(event.get("contentBlockIndex"), event.get("start") or {})
+            elif kind == "contentBlockStop":
+                yield from answer.stop()
             elif kind == "messageStop":
                 stop_reason = as_text(decode_json(payload).get("stopReason"))
                 yield ANSWER_IS_WHOLE
@@ -137,65 +131,63 @@ class BedrockConverse(WireFormat):
         for index, block in enumerate(checked(payload, "output")["output"]["message"].get("content") or ()):
             cited = (block.get("citationsContent") or {}).get("content") or ()
             if text := as_text(block.get("text")) or "".join(part.get("text", "") for part in cited):
-                answer.layout.add_text(len(text))
-                yield TextDelta(text)
+                yield answer.text(index, text)
+            for source in (block.get("citationsContent") or {}).get("citations") or ():
+                yield from answer.extend(index, {"citation": source})
             if reasoning := block.get("reasoningContent"):
                 block = {"reasoningContent": reasoning.get("reasoningText") or reasoning}
             yield from answer.start(index, block)
             yield from answer.extend(index, block)
+            yield from answer.stop()
         if usage := payload.get("usage"):
             yield _read_usage(usage)
         yield answer.finish(as_text(payload.get("stopReason")))
 
 
-def _is_cached(model: str) -> bool:
-    if "claude" in model:
-        return claude(model).version >= (3, 7) or claude(model) == ("haiku", (3, 5))
-    return "amazon.nova" in model
+def _encode_own_fields(request: FittedRequest) -> tuple[Json, str | None]:
+    """The fields of the model's own family, and Converse's effort if they do not hold it."""
+    style = request.profile.effort_style
+    if style in claude.STYLES:  # Converse cannot forbid tools, but Claude's own field can
+        forbidding = {"tool_choice": {"type": "none"}} if request.tool_choice == "none" else {}
+        return claude.thinking(request) | forbidding, None
+    effort = "low" if request.settings.reasoning == "minimal" else request.settings.reasoning
+    return ({}, effort) if style == "effort" else (present(**{style: effort}), None)
 
 
-def _encode_effort(model: str, settings: ModelSettings, request: ModelRequest) -> tuple[Json, str | None]:
-    """The model family's own fields, or else Converse's effort."""
-    if "claude" in model:
-        return claude(model).thinking(settings, request), None
-    effort = "low" if settings.reasoning == "minimal" else settings.reasoning
-    own = {name: effort for family, name in _EFFORT_FIELDS.items() if effort and family in model}
-    return own, None if own else effort
+def _encode_choice(request: FittedRequest) -> Json | None:
+    if request.tool_choice in (None, "none"):
+        return None
+    return {"any": {}} if request.tool_choice == "required" else {"tool": {"name": request.tool_choice}}
 
 
-def _encode_choice(request: ModelRequest) -> Json | None:
-    if choice := request.forced_tool:
-        return {"any": {}} if choice == "required" else {"tool": {"name": choice}}
-    return None
-
-
-def _encode_tools(request: ModelRequest, called: set[str]) -> list[Json]:
+def _encode_tools(request: FittedRequest, called: set[str]) -> list[Json]:
     tools = [(tool.name, tool.description, tool.parameters) for tool in request.tools]
     if not tools:  # a history with calls is refused unless there are tools
         empty = {"type": "object", "properties": {}}
         tools = [(name, "No longer available. Do not call it.", empty) for name in sorted(called)]
     return [
-        {"toolSpec": present(name=name, description=description, inputSchema={"json": schema})}
-        for name, description, schema in tools
+        *(
+            {"toolSpec": present(name=name, description=description, inputSchema={"json": schema})}
+            for name, description, schema in tools
+        ),
+        *({"systemTool": {"name": request.profile.hosted[tool.name]}} for tool in request.hosted),
     ]
 
 
 class _Encoder:
     """Encodes the messages of one request, and notes the tools `called` in them."""
 
-    def __init__(self, model: str, messages: Sequence[Message]) -> None:
-        self._model, self._messages = model, messages
+    def __init__(self, request: FittedRequest) -> None:
+        self._request, self._model, self._profile = request, request.model, request.profile
         self._documents = 0
         self._ids: dict[str, str] = {}
         self.called: set[str] = set()
 
     def encode(self) -> list[Json]:
-        messages = self._messages if "claude" in self._model else with_tool_media_as_user_turns(self._messages)
-        return turns(messages, lambda text: {"text": text}, self._blocks, self._needs_own_turn)
+        return turns(self._request.messages, lambda text: {"text": text}, self._blocks, self._needs_own_turn)
 
     def _needs_own_turn(self, message: UserMessage) -> bool:
-        has_document = any(not media.media_type.startswith("image/") for media in message.media)
-        return has_document or re.search(r"llama|mistral|writer\.", self._model) is not None
+        return self._profile.results_alone or any(not each.media_type.startswith("image/") for each in message.media)
 
     def _blocks(self, message: UserMessage | AssistantMessage | ToolResultMessage) -> list[Json]:
         if message.role == "assistant":
@@ -205,14 +197,13 @@ class _Encoder:
             return [block for value, _ in pieces(message) if (block := self._piece(value))]
         content: list[Json] = [{"text": message.text}]
         if message.media:
-            is_new = message is self._messages[-1] and message.role == "user"
-            content = [{"text": p} if isinstance(p, str) else self._media(p, is_new) for p in split_parts(message)]
+            content = [{"text": p} if isinstance(p, str) else self._media(p) for p in split_parts(message)]
             if not message.text and any("document" in block for block in content):
                 content.insert(0, {"text": "See the attached document."})
         if message.role == "user":
             return content
         result = {"toolUseId": self._ids.get(message.tool_call_id, message.tool_call_id), "content": content}
-        if message.is_error and "writer." in self._model:  # the one family that refuses a status
+        if message.is_error and not self._profile.error_status:
             content.insert(0, {"text": "The tool failed."})
         elif message.is_error:
             result["status"] = "error"
@@ -224,23 +215,21 @@ class _Encoder:
         if isinstance(value, ToolCall):
             self.called.add(name := portable_name(value.name))
             return {"toolUse": {"toolUseId": self._ids[value.id], "name": name, "input": value.arguments}}
+        if "reasoningContent" not in value:  # a hosted call or its result, which needs its tool
+            return value if self._request.hosted else None
         reasoning = value["reasoningContent"].get("reasoningText")
-        is_unsigned = reasoning and "signature" not in reasoning
-        return None if is_unsigned and re.search(r"claude|deepseek\.r1|^arn:", self._model) else value
+        return value if self._profile.unsigned_reasoning or not reasoning or "signature" in reasoning else None
 
-    def _media(self, media: Media, is_new: bool) -> Json:
-        if media.url and not media.url.startswith("s3://"):
-            if is_new:
-                raise ProviderError("Bedrock does not fetch web addresses; attach the file with Media.from_bytes().")
-            return {"text": f"(An attachment that cannot be shown: {media.url})"}  # the history must stay sendable
+    def _media(self, media: Media) -> Json:
         source = {"s3Location": {"uri": media.url}} if media.url else {"bytes": media.data}
         kind, _, subtype = media.media_type.partition("/")
-        if kind == "image":
-            return {"image": {"format": subtype, "source": source}}
+        file = {"format": _FORMATS.get(media.media_type, subtype), "source": source}
+        if kind in ("image", "audio", "video"):
+            return {kind: file}
         self._documents += 1  # names must differ, and have few characters to choose from
         words = re.findall(r"[A-Za-z0-9()\[\]-]+", (media.name or "document")[:100])
         name = " ".join([*words, f"({self._documents})"])
-        return {"document": {"format": _DOCUMENT_FORMATS.get(subtype, subtype), "name": name, "source": source}}
+        return {"document": file | {"name": name}}
 
 
 class _Answer:
@@ -248,16 +237,56 @@ class _Answer:
         self.layout = Layout()
         self._calls: dict[object, int] = {}
         self._reasoning: dict[object, tuple[Json, dict[str, list[str]]]] = {}
+        self._text_index: object = None
+        self._text_start = 0
+        self._sources: list[Json] = []
+        self._needs_gap = False
+        self._hosted: Json = {}  # the open block of a hosted call or of its result, and `_deltas` its content
+        self._deltas: list[Any] = []
+        self._inputs: dict[object, Json] = {}
+
+    def text(self, index: object, text: str) -> TextDelta:
+        gap = ""
+        if index != self._text_index:
+            gap = self.layout.add_gap() if self._needs_gap and not text[0].isspace() else ""
+            self._text_index, self._text_start, self._needs_gap = index, self.layout.length, False
+        self.layout.add_text(len(text))
+        return TextDelta(gap + text)
 
     def start(self, index: object, block: Json) -> Iterator[Chunk]:
-        if (call := block.get("toolUse")) and call.get("type") != "server_tool_use":
+        call = block.get("toolUse")
+        if call and call.get("type") != "server_tool_use":
             position = self._calls.setdefault(index, len(self._calls))
             self.layout.add_call()
             yield ToolCallDelta(position, as_text(call.get("toolUseId")), as_text(call["name"]))
+        elif call or block.get("toolResult"):
+            self._hosted, self._deltas = {"toolUse": dict(call)} if call else {"toolResult": block["toolResult"]}, []
+
+    def stop(self) -> Iterator[Chunk]:
+        """Report what is known only once the open block has ended."""
+        if sources := self._sources:
+            self._sources, span = [], (self._text_start, self.layout.length)
+            yield Additions([_read_citation(source, span) for source in sources])
+        block, self._hosted = self._hosted, {}
+        if call := block.get("toolUse"):
+            call["input"] = self._inputs[call["toolUseId"]] = decode_json("".join(self._deltas) or "{}")
+            yield hosted_report(call["toolUseId"], "code_execution", call["input"], is_done=False)
+        elif result := block.get("toolResult"):
+            content, call_id = result.setdefault("content", self._deltas), result["toolUseId"]
+            yield hosted_report(call_id, "code_execution", self._inputs.get(call_id), content, is_done=True)
+        if block:
+            self.layout.add_block(block)
+            self._needs_gap = self.layout.length > 0
 
     def extend(self, index: object, delta: Json) -> Iterator[Chunk]:
         if (call := delta.get("toolUse")) and index in self._calls:
             yield ToolCallDelta(self._calls[index], arguments=as_arguments(call.get("input")))
+        elif call:
+            self._deltas.append(as_arguments(call.get("input")))
+        elif isinstance(content := delta.get("toolResult"), list):
+            self._deltas += content
+        elif source := delta.get("citation"):
+            self._sources.append(source)
         elif reasoning := delta.get("reasoningContent"):
             if index not in self._reasoning:
                 self._reasoning[index] = ({}, {})
@@ -270,7 +299,7 @@ class _Answer:
 
     def finish(self, stop_reason: str) -> Finish:
         if stop_reason.startswith("malformed"):
-            raise ProviderError(f"The model's answer was discarded as {stop_reason}; ask again.")
+            raise UnreadableCallError(f"The model's answer was discarded as {stop_reason}.")
         for block, deltas in self._reasoning.values():
             fields = {name: "".join(more) for name, more in deltas.items()}
             if redacted := fields.get("redactedContent"):
@@ -278,6 +307,12 @@ class _Answer:
             elif fields:
                 block["reasoningContent"] = {"reasoningText": {"text": "", **fields}}
         return Finish(_STOP_REASONS.get(stop_reason, "stop"), self.layout.replay())
+
+
+def _read_citation(source: Json, span: tuple[int, int]) -> Citation:
+    url = ((source.get("location") or {}).get("web") or {}).get("url") or source.get("source")
+    passage = "".join(as_text(part.get("text")) for part in source.get("sourceContent") or ())
+    return citation(url, source.get("title"), passage, span)
 
 
 def _frame_error(headers: Headers, payload: bytes) -> ProviderError:
@@ -292,4 +327,8 @@ def _frame_error(headers: Headers, payload: bytes) -> ProviderError:
 def _read_usage(usage: Json) -> UsageReport:
     read, written = as_count(usage.get("cacheReadInputTokens")), as_count(usage.get("cacheWriteInputTokens"))
     total = as_count(usage.get("inputTokens")) + read + written
-    return usage_report(input=total, output=usage.get("outputTokens"), read=read, written=written)
+    for_an_hour = sum(
+        as_count(each.get("inputTokens")) for each in usage.get("cacheDetails") or () if each["ttl"] == "1h"
+    )
+    output = usage.get("outputTokens")
+    return usage_report(input=total, output=output, read=read, written=written, cache_write_1h_tokens=for_an_hour)

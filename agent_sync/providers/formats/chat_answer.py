@@ -4,20 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from agent_sync.chunks import Chunk, Finish, ReasoningDelta, TextDelta, ToolCallDelta, UsageReport
+from agent_sync.chunks import Additions, Chunk, Finish, ReasoningDelta, TextDelta, ToolCallDelta, UsageReport
+from agent_sync.history.reading import read_tool_call
 from agent_sync.jsontext import decode_json
-from agent_sync.messages import StopReason
+from agent_sync.messages import Media, StopReason
 from agent_sync.providers.faults import stream_error
 from agent_sync.providers.formats.reading import (
     as_arguments,
     as_count,
+    as_logprobs,
     as_text,
+    citation,
+    hosted_report,
     usage_report,
 )
 from agent_sync.providers.wire import ANSWER_IS_WHOLE, Json, present
 
 _STOP_REASONS: dict[str, StopReason] = {"length": "length", "model_length": "length", "content_filter": "refusal"}
 _FAILED = ("error", "insufficient_system_resource", "network_error", "abort")
+_HOSTED_NAMES = {"search": "web_search", "visit": "web_fetch", "python": "code_execution"}
 
 
 class _Call:
@@ -61,10 +66,12 @@ class ChatAnswer:
         if groq.get("error"):
             raise stream_error(groq)
         usage = payload.get("usage") or groq.get("usage")
-        if choices := payload.get("choices"):
-            choice = choices[0]
+        # A server that was asked for several answers sends their pieces mixed. The first is ours.
+        if choice := next((each for each in payload.get("choices") or () if not each.get("index")), None):
             if delta := choice.get(key):
                 yield from self._read_delta(delta, whole=key == "message")
+            if tokens := (choice.get("logprobs") or {}).get("content"):
+                yield Additions(logprobs=as_logprobs(tokens))
             reason = as_text(choice.get("finish_reason"))
             if choice.get("error") or reason in _FAILED:
                 raise stream_error(choice.get("error") or f"The model stopped with the finish reason {reason!r}.")
@@ -98,6 +105,8 @@ class ChatAnswer:
         if refusal := as_text(delta.get("refusal")):
             self._refused = True
             yield TextDelta(refusal)
+        if not delta.keys().isdisjoint(("annotations", "images", "executed_tools")):
+            yield from _read_additions(delta)
         if extra := delta.get("extra_content"):
             self._fields["extra_content"] = extra
         for position, fragment in enumerate(delta.get("tool_calls") or ()):
@@ -145,6 +154,20 @@ class ChatAnswer:
         return ToolCallDelta(call.position, call_id, name, arguments)
 
 
+def _read_additions(delta: Json) -> Iterator[Chunk]:
+    for note in delta.get("annotations") or ():
+        if source := note.get("url_citation"):
+            span = as_count(source.get("start_index")), as_count(source.get("end_index"))
+            yield Additions(citations=[citation(source.get("url"), source.get("title"), source.get("content"), span)])
+    for image in delta.get("images") or ():
+        yield Additions(media=[Media.from_url(image["image_url"]["url"])])
+    for tool in delta.get("executed_tools") or ():  # Groq's
+        kind, output = as_text(tool.get("type")), tool.get("output")
+        arguments = read_tool_call("", "", as_arguments(tool.get("arguments"))).arguments
+        name = _HOSTED_NAMES.get(kind, kind)
+        yield hosted_report(f"hosted_{tool.get('index')}", name, arguments, output, is_done=output is not None)
+
+
 def _text_key(detail: Json) -> str:
     return "summary" if detail.get("type") == "reasoning.summary" else "text"
 
@@ -152,11 +175,17 @@ def _text_key(detail: Json) -> str:
 def _read_usage(usage: Json) -> UsageReport:
     prompt = as_count(usage.get("prompt_tokens"))
     cache = usage.get("prompt_tokens_details") or {}
+    cost = usage.get("cost") if isinstance(usage.get("cost"), (int, float)) and usage["cost"] >= 0 else None
+    if cost is not None and usage.get("is_byok"):  # OpenRouter's own fee, beside what the user's key is charged
+        cost += (usage.get("cost_details") or {}).get("upstream_inference_cost") or 0
     return usage_report(
+        cost=cost,
+        web_searches=as_count((usage.get("server_tool_use_details") or {}).get("web_search_requests")),
+        input_audio_tokens=as_count(cache.get("audio_tokens")),
         input=prompt,
         # Some servers count reasoning only in the total.
         output=max(as_count(usage.get("completion_tokens")), as_count(usage.get("total_tokens")) - prompt),
-        read=cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens"),
+        read=cache.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or usage.get("num_cached_tokens"),
         written=cache.get("cache_write_tokens"),
         reasoning=(usage.get("completion_tokens_details") or {}).get("reasoning_tokens"),
     )

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from agent_sync.chunks import Chunk, TextDelta
 from agent_sync.errors import BrokenStreamError, ProviderError
 from agent_sync.jsontext import encode_json
 from agent_sync.messages import AssistantMessage, Media, split_parts
-from agent_sync.providers.formats import schemas
 from agent_sync.providers.formats.chat_answer import ChatAnswer
-from agent_sync.providers.formats.claude import claude
 from agent_sync.providers.formats.reading import (
     DONE,
     checked,
@@ -24,15 +22,13 @@ from agent_sync.providers.formats.transcript import (
     BRIDGE,
     GO_ON,
     OPENING,
+    function_tools,
     lacks_question,
     portable_id,
     portable_name,
     system_text,
-    with_choice_in_instructions,
-    with_tool_media_as_user_turns,
 )
-from agent_sync.providers.model import ModelRequest
-from agent_sync.providers.wire import Json, ModelSettings, WireFormat, present
+from agent_sync.providers.wire import FittedRequest, Json, WireFormat, present
 
 
 @dataclass(repr=False, eq=False)
@@ -47,76 +43,48 @@ class ChatCompletions(WireFormat):
     alternate_roles: bool = True
     """Send one system message at most, then user and assistant by turns, as many chat templates demand."""
     asks_for_usage: bool = True
-    schema_mode: Literal["strict", "plain", "json_object"] = "plain"
     call_id_pattern: str | None = None
     """What every call id must match. Without it, a model gets its own ids back whatever they are."""
-    reasoning_style: Literal["effort", "object", "thinking"] = "effort"
     demands_reasoning: bool = False
     """Every turn that calls tools must have `reasoning_content`."""
-    cached_models: tuple[str, ...] = ()
-    """Prefixes of the models that cache only if asked."""
+    seed_field: str = "seed"
+    pdf_part: Literal["file", "document_url"] = "file"
 
     def __post_init__(self) -> None:
         self._allowed_ids = re.compile(self.call_id_pattern or r"[A-Za-z0-9_.:-]{1,40}")
 
-    def check(self, model: str, settings: ModelSettings) -> None:
-        if not model.startswith(self.cached_models):
-            super().check(model, settings)
-
-    def binds_reasoning(self, model: str) -> bool:
-        return "claude" in model and claude(model).binds_thinking  # a router passes its signatures on
-
     def path(self, model: str, stream: bool) -> str:
         return f"{self.root}/chat/completions"
 
-    def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> Json:
-        body: Json = {"model": model}
-        if self.reasoning_style == "thinking" and settings.reasoning != "none":  # it cannot be forced while it thinks
-            request = with_choice_in_instructions(request)
-        if schema := request.output_schema:
-            if self.schema_mode == "json_object":
-                request = schemas.with_schema_in_instructions(request)
-                body["response_format"] = {"type": "json_object"}
-            else:
-                is_strict = self.schema_mode == "strict"
-                spec = schemas.for_openai(schema) if is_strict else {"name": "output", "schema": schema}
-                body["response_format"] = {"type": "json_schema", "json_schema": spec}
-        body["messages"] = self._encode_messages(model, request)
-        if stream:
+    def encode(self, request: FittedRequest) -> Json:
+        settings = request.settings
+        body: Json = {"model": request.model, "messages": self._encode_messages(request)}
+        if request.output_schema:
+            spec = {"name": "output", "schema": request.output_schema}
+            strictness = {"strict": request.is_strict} if request.profile.schema_mode == "strict" else {}
+            body["response_format"] = {"type": "json_schema", "json_schema": spec | strictness}
+        elif request.wants_json:
+            body["response_format"] = {"type": "json_object"}
+        if request.stream:
             body["stream"] = True
             if self.asks_for_usage:
                 body["stream_options"] = {"include_usage": True}
-        if request.tools:
-            body["tools"] = [
-                {
-                    "type": "function",
-                    "function": {"name": t.name, "description": t.description, "parameters": t.parameters},
-                }
-                for t in request.tools
-            ]
-            if not request.allow_tools:
-                body["tool_choice"] = "none"
-            elif choice := request.tool_choice:
-                named = {"type": "function", "function": {"name": choice}}
-                body["tool_choice"] = choice if choice == "required" else named
+        if request.tools or request.hosted:
+            body |= _encode_tools(request)
         if settings.reasoning:
-            body |= self._encode_effort(settings.reasoning)
-        if settings.max_tokens:
-            body[self.max_tokens_field] = settings.max_tokens
-        if model.startswith(self.cached_models) and settings.cache is not False:
+            body |= _encode_effort(settings.reasoning, request.profile.effort_style)
+        if request.profile.cached and request.is_cached:
             body["cache_control"] = settings.cache_marker("ephemeral")
-        return body | present(temperature=settings.temperature, top_p=settings.top_p, stop=settings.stop_sequences)
+        return body | present(
+            temperature=settings.temperature,
+            top_p=settings.top_p,
+            stop=settings.stop_sequences,
+            logprobs=settings.wants_logprobs,
+            top_logprobs=settings.top_logprobs,
+            **{self.max_tokens_field: request.max_tokens, self.seed_field: settings.seed},
+        )
 
-    def _encode_effort(self, effort: str) -> Json:
-        if self.reasoning_style == "object":
-            return {"reasoning": {"effort": effort}}
-        if self.reasoning_style == "effort":
-            return {"reasoning_effort": effort}
-        if effort == "none":
-            return {"thinking": {"type": "disabled"}}
-        return {"thinking": {"type": "enabled"}, "reasoning_effort": effort}
-
-    def _encode_messages(self, model: str, request: ModelRequest) -> list[Json]:
+    def _encode_messages(self, request: FittedRequest) -> list[Json]:
         alternate = self.alternate_roles
         ids: dict[str, str] = {}
         encoded: list[Json] = []
@@ -127,18 +95,15 @@ class ChatCompletions(WireFormat):
             item: Json = {"role": role, "content": message.text}
             if role == "user":
                 if message.media:
-                    item["content"] = [_encode_part(part) for part in split_parts(message)]
+                    item["content"] = [_encode_part(part, self.pdf_part) for part in split_parts(message)]
                 if alternate and previous == "tool":
                     encoded.append({"role": "assistant", "content": BRIDGE})
             elif role == "assistant":
                 if message.tool_calls:
-                    self._add_calls(item, message, model, ids)
+                    self._add_calls(item, message, request.model, ids)
                 if message.replay:
                     _add_replay(item, message, message.replay)
             elif role == "tool":
-                if message.media:  # rare, so other transcripts are spared this pass
-                    moved = list(with_tool_media_as_user_turns(request.messages))
-                    return self._encode_messages(model, replace(request, messages=moved))
                 item["tool_call_id"] = ids.get(call_id := message.tool_call_id, call_id)
             elif alternate:
                 has_system = True
@@ -176,7 +141,7 @@ class ChatCompletions(WireFormat):
                     delta = choice.get("delta")
                     if delta and len(delta) == 1 and not choice.get("finish_reason") and not payload.get("usage"):
                         text = delta.get("content")
-                        if text and type(text) is str:
+                        if text and type(text) is str and not choice.get("index") and not choice.get("logprobs"):
                             yield TextDelta(text)
                             continue
                 elif payload is DONE:
@@ -197,6 +162,29 @@ class ChatCompletions(WireFormat):
         yield answer.finish()
 
 
+def _encode_tools(request: FittedRequest) -> Json:
+    tools, fields = function_tools(request), {}
+    for tool in request.hosted:
+        if (kind := request.profile.hosted[tool.name]) == "web_search_options":
+            fields[kind] = tool.hosted_options
+        elif kind:  # without one, the model uses the tool unasked
+            tools.append({"type": kind} | present(parameters=tool.hosted_options))
+    choice: Json | str | None = request.tool_choice
+    if choice not in (None, "none", "required"):
+        choice = {"type": "function", "function": {"name": choice}}
+    return fields | present(tools=tools, tool_choice=tools and choice)
+
+
+def _encode_effort(effort: str, style: str) -> Json:
+    if style == "object":
+        return {"reasoning": {"effort": effort}}
+    if style == "thinking" and effort == "none":
+        return {"thinking": {"type": "disabled"}}
+    if style == "thinking":
+        return {"thinking": {"type": "enabled"}, "reasoning_effort": effort}
+    return {"reasoning_effort": "default" if style == "default" and effort != "none" else effort}
+
+
 def _add_replay(item: Json, message: AssistantMessage, replay: Json) -> None:
     item |= replay.get("fields", {})
     for call, fields in zip(item.get("tool_calls", ()), replay.get("calls", ()), strict=False):
@@ -208,11 +196,16 @@ def _add_replay(item: Json, message: AssistantMessage, replay: Json) -> None:
         item[name] = message.reasoning
 
 
-def _encode_part(part: str | Media) -> Json:
+def _encode_part(part: str | Media, pdf_part: str = "file") -> Json:
     if isinstance(part, str):
         return {"type": "text", "text": part}
-    if part.media_type.startswith("image/"):
-        return {"type": "image_url", "image_url": {"url": part.as_url()}}
+    kind, _, subtype = part.media_type.partition("/")
+    if kind in ("image", "video"):
+        return {"type": f"{kind}_url", f"{kind}_url": {"url": part.as_url()}}
+    if kind == "audio":
+        return {"type": "input_audio", "input_audio": {"data": part.data, "format": subtype.replace("mpeg", "mp3")}}
+    if pdf_part == "document_url":
+        return {"type": pdf_part, pdf_part: part.as_url()}
     return {"type": "file", "file": {"filename": part.name or "document.pdf", "file_data": part.as_url()}}
 
 

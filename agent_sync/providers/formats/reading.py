@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from agent_sync.chunks import UsageReport
+from agent_sync.chunks import HostedCallReport, UsageReport
 from agent_sync.errors import BrokenStreamError
-from agent_sync.jsontext import decode_json, encode_json
-from agent_sync.messages import Usage
+from agent_sync.jsontext import decode_json, encode_json, well_formed
+from agent_sync.messages import Citation, HostedCall, TokenLogprob, Usage
 from agent_sync.providers.faults import stream_error
 from agent_sync.providers.wire import Json
 from agent_sync.transport.sse import read_block, split_blocks
@@ -79,7 +79,34 @@ def as_count(value: Any) -> int:
     return max(int(value or 0), 0)
 
 
-def usage_report(*, input: Any, output: Any, read: Any = 0, written: Any = 0, reasoning: Any = 0) -> UsageReport:
+def as_logprobs(tokens: list[Json]) -> list[TokenLogprob]:
+    """Tokens' probabilities as OpenAI spells them."""
+    return [
+        TokenLogprob(
+            token=well_formed(each["token"]),
+            logprob=each["logprob"],
+            top=tuple(as_logprobs(each.get("top_logprobs") or [])),
+        )
+        for each in tokens
+    ]
+
+
+def citation(url: Any, title: Any, quote: Any = None, span: tuple[int, int] | None = None) -> Citation:
+    """A source. An empty `span` means that the vendor gave none."""
+    start, end = span if span and 0 <= span[0] < span[1] else (None, None)
+    url, title, quote = (well_formed(as_text(value)) or None for value in (url, title, quote))
+    return Citation(url=url, title=title, quote=quote, start=start, end=end)
+
+
+def hosted_report(id: Any, name: str, arguments: Any, output: Any = None, *, is_done: bool) -> HostedCallReport:
+    """News of a tool that the provider runs."""
+    arguments, output = decode_json(encode_json([arguments or {}, output]))  # copies, with no half of an emoji
+    return HostedCallReport(HostedCall(id=as_text(id), name=name, arguments=arguments, output=output), is_done)
+
+
+def usage_report(
+    *, input: Any, output: Any, read: Any = 0, written: Any = 0, reasoning: Any = 0, **details: Any
+) -> UsageReport:
     """A report whose `input` includes what was `read` from the cache and `written` to it."""
     usage = Usage(
         input_tokens=as_count(input),
@@ -87,5 +114,6 @@ def usage_report(*, input: Any, output: Any, read: Any = 0, written: Any = 0, re
         cache_read_tokens=as_count(read),
         cache_write_tokens=as_count(written),
         reasoning_tokens=as_count(reasoning),
+        details={name: value for name, value in details.items() if value or (name, value) == ("cost", 0)} or None,
     )
     return UsageReport(usage)

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from agent_sync.chunks import Chunk, Finish, ReasoningDelta, TextDelta, ToolCallDelta
+from agent_sync.chunks import Additions, Chunk, Finish, ReasoningDelta, TextDelta, ToolCallDelta
 from agent_sync.jsontext import encode_json
+from agent_sync.media_types import OFFICE_TYPES
 from agent_sync.messages import (
     AssistantMessage,
+    Citation,
     Media,
     StopReason,
     ToolCall,
@@ -17,15 +19,32 @@ from agent_sync.messages import (
     split_parts,
 )
 from agent_sync.providers.faults import stream_error
-from agent_sync.providers.formats import schemas
-from agent_sync.providers.formats.reading import as_arguments, as_text, checked, ended_early, json_events, usage_report
+from agent_sync.providers.formats.reading import (
+    as_arguments,
+    as_count,
+    as_logprobs,
+    as_text,
+    checked,
+    citation,
+    ended_early,
+    hosted_report,
+    json_events,
+    usage_report,
+)
 from agent_sync.providers.formats.transcript import GO_ON, lacks_question, portable_id, portable_name
-from agent_sync.providers.model import ModelRequest
-from agent_sync.providers.replay import Layout, pieces
-from agent_sync.providers.wire import Json, ModelSettings, WireFormat, present
+from agent_sync.providers.profiles import Profile
+from agent_sync.providers.replay import GAP, Layout, pieces
+from agent_sync.providers.wire import FittedRequest, Json, ModelSettings, WireFormat, present
 
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
 _REASONING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
+_INCLUDES = {"web_search": ["web_search_call.action.sources"], "code_interpreter": ["code_interpreter_call.outputs"]}
+_HOSTED_NAMES = {
+    "web_search_call": "web_search",
+    "code_interpreter_call": "code_execution",
+    "image_generation_call": "image_generation",
+    "file_search_call": "file_search",
+}
 
 
 class Responses(WireFormat):
@@ -33,17 +52,17 @@ class Responses(WireFormat):
 
     api = "openai-responses"
 
-    def check(self, model: str, settings: ModelSettings) -> None:
-        super().check(model, settings)
-        if settings.stop:
+    def check(self, settings: ModelSettings, profile: Profile) -> None:
+        if settings.stop or settings.seed is not None:
             raise ValueError(
-                "The Responses API has no stop sequences; leave out stop=, or use the provider openai-chat."
+                "The Responses API has no stop sequences and no seed; leave them out, or use the provider openai-chat."
             )
 
     def path(self, model: str, stream: bool) -> str:
         return "/responses"
 
-    def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> Json:
+    def encode(self, request: FittedRequest) -> Json:
+        settings, schema = request.settings, request.output_schema
         tools = [
             {
                 "type": "function",
@@ -54,21 +73,35 @@ class Responses(WireFormat):
             }
             for t in request.tools
         ]
-        schema = request.output_schema
         reasons = settings.reasoning not in (None, "none")
+        include = ["reasoning.encrypted_content"] if reasons else []
+        if settings.wants_logprobs:
+            include.append("message.output_text.logprobs")
+        for tool in request.hosted:
+            kind = request.profile.hosted[tool.name]
+            sandbox = {"container": {"type": "auto"}} if kind == "code_interpreter" else {}
+            tools.append({"type": kind, **sandbox, **tool.hosted_options})
+            include += _INCLUDES.get(kind, ())
+        choice: Json | str | None = request.tool_choice
+        if choice not in (None, "none", "required"):
+            choice = {"type": "function", "name": choice}
+        spec = {"type": "json_schema", "name": "output", "schema": schema, "strict": request.is_strict}
         return present(
-            model=model,
+            model=request.model,
             input=_encode_input(request),
             store=False,
-            stream=stream or None,
+            stream=request.stream or None,
             tools=tools,
-            tool_choice=tools and _encode_choice(request),
-            text=schema and {"format": {"type": "json_schema", **schemas.for_openai(schema)}},
-            reasoning=present(effort=settings.reasoning, summary="auto" if reasons else None),
-            include=["reasoning.encrypted_content"] if reasons else None,
-            max_output_tokens=settings.max_tokens,
+            tool_choice=choice,
+            text=schema and {"format": spec},
+            reasoning=present(
+                effort=settings.reasoning, summary="auto" if reasons and request.profile.summaries else None
+            ),
+            include=include,
+            max_output_tokens=request.max_tokens,
             temperature=settings.temperature,
             top_p=settings.top_p,
+            top_logprobs=settings.top_logprobs,
         )
 
     def decode_stream(self, body: Iterator[bytes]) -> Iterator[Chunk]:
@@ -77,8 +110,10 @@ class Responses(WireFormat):
             kind = event.get("type")
             if kind == "response.output_text.delta":
                 if text := as_text(event["delta"]):
-                    answer.has_text = True
-                    yield TextDelta(text)
+                    if answer.is_writing:
+                        yield TextDelta(text)
+                    else:
+                        yield from answer.begin_text(text)
             elif kind in _ENDS:
                 yield from answer.end(event["response"], kind.removeprefix("response."))
                 return
@@ -90,13 +125,7 @@ class Responses(WireFormat):
         return _Answer().end(checked(payload, "output"), payload.get("status") or "completed")
 
 
-def _encode_choice(request: ModelRequest) -> Json | str | None:
-    if choice := request.forced_tool:
-        return choice if choice == "required" else {"type": "function", "name": choice}
-    return None if request.allow_tools else "none"
-
-
-def _encode_input(request: ModelRequest) -> list[Json]:
+def _encode_input(request: FittedRequest) -> list[Json]:
     # Some models leave the `instructions` field out of the cached prefix; a leading message is always in it.
     items = [_message("system", request.instructions)] if request.instructions else []
     for message in request.messages:
@@ -129,13 +158,20 @@ def _encode_part(part: str | Media) -> Json:
         return {"type": "input_image", "image_url": part.as_url(), "detail": "auto"}
     if part.url:
         return {"type": "input_file", "file_url": part.url}
-    return {"type": "input_file", "filename": part.name or "document.pdf", "file_data": part.as_url()}
+    return {"type": "input_file", "filename": _file_name(part), "file_data": part.as_url()}
+
+
+def _file_name(media: Media) -> str:
+    """OpenAI judges a file by its extension."""
+    extension = next((name for name, kind in OFFICE_TYPES.items() if kind == media.media_type), "pdf")
+    name = media.name or "document"
+    return name if name.lower().endswith(f".{extension}") else f"{name}.{extension}"
 
 
 def _encode_assistant(message: AssistantMessage) -> Iterator[Json]:
     found = pieces(message)
     # Reasoning and the ids of the items after it are checked against each other, so all go back or none do.
-    intact = message.replay and len(found) == len(message.replay["parts"])
+    intact = message.replay and len(found) == sum("gap" not in part for part in message.replay["parts"])
     for value, fields in found:
         if not intact and fields:
             fields = {name: field for name, field in fields.items() if name != "id"}
@@ -147,19 +183,39 @@ def _encode_assistant(message: AssistantMessage) -> Iterator[Json]:
             yield _message("assistant", content) | {"status": "completed"} | fields
         elif isinstance(value, str):
             yield _message("assistant", value) | fields
-        elif intact:
-            yield value
+        elif intact or value.get("type") == "message":
+            yield (
+                value
+                if intact
+                else _message("assistant", _text_of(value["content"])) | present(phase=value.get("phase"))
+            )
 
 
 class _Answer:
-    """Deltas are passed on as they come. What a server gives only in a finished item is taken from there."""
+    """Deltas are passed on as they come. What a server gives only in a finished item is taken from there.
+
+    Commentary is held until the next item shows what it was. Before a call it is text, as other models' words before
+    a call are. Before the final answer it is reasoning, or the answer would be said twice or not parse.
+    """
 
     def __init__(self) -> None:
-        self.has_text = False
-        self._has_reasoning = self._refused = False
+        self.is_writing = False
+        """Whether the next text simply follows the last."""
+        self._has_text = self._has_reasoning = self._refused = self._is_commentary = self._was_streamed = False
+        self._held: list[str] = []
         self._arguments: list[list[str]] = []
         self._positions: dict[object, int] = {}
         self._done: list[tuple[int, Json]] = []
+        self._reported: set[object] = set()
+
+    def begin_text(self, text: str) -> Iterator[Chunk]:
+        self._was_streamed = True
+        if self._is_commentary:
+            return self._held.append(text)
+        if self._held:
+            yield ReasoningDelta(GAP * self._has_reasoning + self._release())
+        self.is_writing = True
+        yield self._text(text)
 
     def read(self, kind: object, event: Json) -> Iterator[Chunk]:
         if kind == "response.function_call_arguments.delta":
@@ -171,41 +227,71 @@ class _Answer:
                 self._has_reasoning = True
                 yield ReasoningDelta(reasoning)
         elif kind == "response.reasoning_summary_part.added" and event.get("summary_index"):
-            yield ReasoningDelta("\n\n")
+            yield ReasoningDelta(GAP)
         elif kind == "response.refusal.delta":
-            self.has_text = self._refused = True
-            yield TextDelta(as_text(event["delta"]))
+            self._refused, text = True, as_text(event["delta"])
+            yield from [TextDelta(text)] if self.is_writing else self.begin_text(text)
         elif kind in ("response.output_item.added", "response.output_item.done") and (item := event.get("item")):
             is_done = kind == "response.output_item.done"
             if is_done:
                 self._done.append((event.get("output_index", len(self._done)), item))
+            else:
+                yield from self._open(item)
             if item.get("type") == "function_call":
                 yield from self._read_call(event.get("output_index", item.get("call_id")), item, is_done)
+            elif item.get("type") in _HOSTED_NAMES:
+                yield from self._read_hosted(item, is_done)
         elif kind == "error":
             raise stream_error(event)
 
     def end(self, response: Json, status: str) -> Iterator[Chunk]:
-        if usage := response.get("usage"):
-            cache = usage.get("input_tokens_details") or {}
-            yield usage_report(
-                input=usage.get("input_tokens"),
-                output=usage.get("output_tokens"),
-                read=cache.get("cached_tokens"),
-                written=cache.get("cache_write_tokens"),
-                reasoning=(usage.get("output_tokens_details") or {}).get("reasoning_tokens"),
-            )
-        status = response["status"] if response.get("status") in ("incomplete", "failed") else status
-        if status not in ("completed", "incomplete"):
-            raise stream_error(response.get("error") or f"The response's status is {status!r}, so it has no answer.")
         items = [item for _, item in sorted(self._done, key=lambda done: done[0])]
         if len(output := response.get("output") or []) > len(items):
             items = output
+        if response.get("usage"):
+            yield _read_usage(response, items)
+        status = response["status"] if response.get("status") in ("incomplete", "failed") else status
+        if status not in ("completed", "incomplete"):
+            raise stream_error(response.get("error") or f"The response's status is {status!r}, so it has no answer.")
         yield from self._read_unstreamed(items)
+        if self._held:
+            yield self._text(self._release())
         stop_reason: StopReason = "refusal" if self._refused else "stop"
         if status == "incomplete":
             filtered = (response.get("incomplete_details") or {}).get("reason") == "content_filter"
             stop_reason = "refusal" if filtered else "length"
-        yield Finish(stop_reason, _replay(items))
+        layout, additions = _lay_out(items)
+        if additions.citations or additions.logprobs:
+            yield additions
+        yield Finish(stop_reason, layout.replay())
+
+    def _open(self, item: Json) -> Iterator[Chunk]:
+        if item.get("type") == "message":
+            self.is_writing, self._is_commentary = False, item.get("phase") == "commentary"
+            if self._is_commentary and self._held:
+                yield self._text(self._release())
+        elif item.get("type") != "reasoning" and self._held:
+            yield self._text(self._release())
+
+    def _release(self) -> str:
+        held, self._held = self._held, []
+        return "".join(held)
+
+    def _text(self, text: str) -> TextDelta:
+        gap, self._has_text = GAP * self._has_text, True
+        return TextDelta(gap + text)
+
+    def _read_hosted(self, item: Json, is_done: bool) -> Iterator[Chunk]:
+        action = item.get("action") or {}
+        arguments = {key: value for key, value in action.items() if key != "sources"}
+        arguments |= present(code=item.get("code"), prompt=item.get("revised_prompt"), queries=item.get("queries"))
+        output = action.get("sources") or item.get("outputs") or item.get("results")
+        yield hosted_report(item.get("id"), _HOSTED_NAMES[item["type"]], arguments, output, is_done=is_done)
+        if is_done:
+            self._reported.add(item.get("id"))
+            if data := as_text(item.get("result")):
+                image = Media(media_type=f"image/{item.get('output_format') or 'png'}", data=data)
+                yield Additions(media=[image.with_real_type()])
 
     def _read_call(self, key: object, item: Json, is_done: bool) -> Iterator[Chunk]:
         if not is_done or key not in self._positions:
@@ -222,18 +308,22 @@ class _Answer:
             yield ToolCallDelta(position, arguments=whole[len(sent) :])
 
     def _read_unstreamed(self, items: list[Json]) -> Iterator[Chunk]:
-        position = 0
+        position, has_all_text = 0, self._was_streamed
         for item in items:
             kind = item.get("type")
+            if not has_all_text:
+                yield from self._open(item)
             if kind == "function_call":
                 if position < len(self._arguments):
                     yield from self._complete_call(position, item)
                 else:
                     yield from self._read_call(object(), item, is_done=True)
                 position += 1
-            elif kind == "message" and not self.has_text and (text := _text_of(item.get("content"))):
+            elif kind == "message" and not has_all_text and (text := _text_of(item.get("content"))):
                 self._refused |= any(part.get("type") == "refusal" for part in item["content"])
-                yield TextDelta(text)
+                yield from self.begin_text(text)
+            elif kind in _HOSTED_NAMES and item.get("id") not in self._reported:
+                yield from self._read_hosted(item, is_done=True)
             elif kind == "reasoning" and not self._has_reasoning:
                 reasoning = _text_of(item.get("summary"), "\n\n") or _text_of(item.get("content"))
                 if reasoning:
@@ -244,21 +334,73 @@ def _text_of(parts: list[Json] | None, separator: str = "") -> str:
     return separator.join(part.get("text") or part.get("refusal") or "" for part in parts or ())
 
 
-def _replay(items: list[Json]) -> Json | None:
+def _lay_out(items: list[Json]) -> tuple[Layout, Additions]:
+    """Where each item is in the answer, and so where its citations point."""
     others = [item for item in items if item.get("type") not in ("message", "function_call")]
-    reasoning = [item for item in others if item.get("type") == "reasoning"]
-    # Nothing is stored, so reasoning that is only an id cannot be looked up again.
-    keeps_items = bool(others) and all(item.get("encrypted_content") or item.get("content") for item in reasoning)
-    layout = Layout()
-    for item in items:
+    # Nothing is stored, so reasoning that is only an id cannot be looked up again, nor can an image.
+    keeps_items = bool(others) and all(
+        item.get("encrypted_content") or item.get("content")
+        for item in others
+        if item.get("type") in ("reasoning", "image_generation_call")
+    )
+    layout, logprobs = Layout(), []
+    citations: list[Citation] = []
+    for place, item in enumerate(items):
         fields = present(
             id=item.get("id") if keeps_items else None, phase=item.get("phase"), namespace=item.get("namespace")
         )
-        if item.get("type") == "message":
-            layout.add_text(len(_text_of(item.get("content"))), fields)
-        elif item.get("type") == "function_call":
+        if item.get("type") == "function_call":
             layout.add_call(fields)
-        elif keeps_items:
-            block = {name: value for name, value in item.items() if value is not None}
-            layout.add_block({"summary": []} | block if item.get("type") == "reasoning" else block)
-    return layout.replay()
+        elif item.get("type") != "message":
+            if keeps_items:
+                block = {name: value for name, value in item.items() if value is not None}
+                layout.add_block({"summary": []} | block if item.get("type") == "reasoning" else block)
+        elif item.get("phase") == "commentary" and _is_answered_next(items[place + 1 :]):
+            content = [{"type": "output_text", "text": _text_of(item.get("content")), "annotations": []}]
+            layout.add_block(_message("assistant", content) | {"status": "completed"} | fields)
+        else:
+            if layout.length and _text_of(item.get("content")):
+                layout.add_gap()
+            start = layout.length
+            for part in item.get("content") or ():
+                citations += (_read_citation(note, start) for note in part.get("annotations") or ())
+                logprobs += as_logprobs(part.get("logprobs") or [])
+                start += len(_text_of([part]))
+            layout.add_text(start - layout.length, fields)
+    return layout, Additions(citations, logprobs=logprobs)
+
+
+def _is_answered_next(later: list[Json]) -> bool:
+    item = next((item for item in later if item.get("type") != "reasoning"), {})
+    return item.get("type") == "message" and item.get("phase") != "commentary" and bool(_text_of(item.get("content")))
+
+
+def _read_citation(note: Json, offset: int) -> Citation:
+    span = offset + as_count(note.get("start_index")), offset + as_count(note.get("end_index"))
+    return citation(note.get("url"), note.get("title") or note.get("filename"), None, span)
+
+
+def _image_tokens(item: Json) -> int:
+    """An image is billed for tokens that the usage leaves out, so they are estimated from its quality and shape."""
+    square = {"low": 272, "medium": 1056}.get(as_text(item.get("quality")), 4160)
+    return square if item.get("size") == "1024x1024" else square * 3 // 2
+
+
+def _read_usage(response: Json, items: list[Json]) -> Chunk:
+    usage = response["usage"]
+    cache = usage.get("input_tokens_details") or {}
+    stated = ((response.get("tool_usage") or {}).get("web_search") or {}).get("num_requests")
+    actions = [(item.get("action") or {}).get("type") for item in items if item.get("type") == "web_search_call"]
+    return usage_report(
+        input=usage.get("input_tokens"),
+        output=usage.get("output_tokens"),
+        read=cache.get("cached_tokens"),
+        written=cache.get("cache_write_tokens"),
+        reasoning=(usage.get("output_tokens_details") or {}).get("reasoning_tokens"),
+        web_searches=as_count(stated)
+        or sum(action in ("search", None) for action in actions),  # opening a page is free
+        code_containers=len(
+            {item.get("container_id") for item in items if item.get("type") == "code_interpreter_call"}
+        ),
+        image_tool_tokens=sum(_image_tokens(item) for item in items if item.get("type") == "image_generation_call"),
+    )

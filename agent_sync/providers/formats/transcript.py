@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import re
 from base64 import b64encode
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 from typing import Any
 
-from agent_sync.messages import Media, Message, UserMessage
-from agent_sync.providers.model import ModelRequest
-from agent_sync.providers.wire import Json
+from agent_sync.messages import Message, UserMessage
+from agent_sync.providers.wire import FittedRequest, Json
 
 # Turns that a strict server needs and the transcript lacks.
 OPENING = "(The conversation begins.)"
@@ -21,21 +19,21 @@ GO_ON = "Continue."
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 
 
-def system_text(request: ModelRequest) -> str:
+def system_text(request: FittedRequest) -> str:
     """The instructions and every system message, for a format that has one place for them."""
     texts = [request.instructions or "", *(message.text for message in request.messages if message.role == "system")]
     return "\n\n".join(text for text in texts if text.strip())
 
 
-def with_choice_in_instructions(request: ModelRequest) -> ModelRequest:
-    """The request for a model that cannot be forced to call a tool, and so is told to."""
-    if not (choice := request.forced_tool):
-        return request
-    ask = f"Begin by calling {'one of your tools' if choice == 'required' else f'the tool {choice}'}."
-    return replace(request, instructions="\n\n".join(filter(None, (request.instructions, ask))), tool_choice=None)
+def function_tools(request: FittedRequest) -> list[Json]:
+    """The tools as Chat Completions spells them, and others after it."""
+    return [
+        {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
+        for t in request.tools
+    ]
 
 
-def lacks_question(request: ModelRequest) -> bool:
+def lacks_question(request: FittedRequest) -> bool:
     """Whether `GO_ON` must follow, since newer models refuse to continue a turn of their own."""
     return next((m.role for m in reversed(request.messages) if m.role != "system"), "assistant") == "assistant"
 
@@ -68,7 +66,7 @@ def turns(
         role = message.role
         if role == "system":
             continue
-        is_text = role != "tool" and not (message.media if role == "user" else message.tool_calls or message.replay)
+        is_text = role != "tool" and not (message.media or (role != "user" and (message.tool_calls or message.replay)))
         if (role == "assistant") != is_assistant:
             is_assistant, has_results = not is_assistant, role == "tool"
         elif has_results and role == "user" and needs_own_turn(message):
@@ -88,26 +86,6 @@ def turns(
     if not found[0][key]:
         found[0][key].append(text_block(OPENING))
     return found
-
-
-def with_tool_media_as_user_turns(messages: Iterable[Message]) -> Iterator[Message]:
-    """For a model whose tool results hold only text: their media follow the last result of the turn."""
-    held: list[Media] = []
-    for message in messages:
-        if message.role == "tool":
-            if message.media:
-                held += (media.replace(position=None) for media in message.media)
-                message = message.replace(media=())
-        elif held:
-            yield _attached(held)
-            held = []
-        yield message
-    if held:
-        yield _attached(held)
-
-
-def _attached(media: list[Media]) -> UserMessage:
-    return UserMessage(text="Attached by the tools above:", media=tuple(media))
 
 
 def portable_id(call_id: str, allowed: re.Pattern[str] = _PORTABLE_ID) -> str:

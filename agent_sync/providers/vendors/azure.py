@@ -1,4 +1,4 @@
-"""Azure OpenAI: Chat Completions, with a key or an Entra token."""
+"""Azure OpenAI: Chat Completions, or Responses for the models that need it, with a key or an Entra token."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from agent_sync.errors import AuthenticationError, missing_extra
 from agent_sync.providers.address import ApiKey, BaseUrl, KeyAuth, check_one_login, either, from_environment
 from agent_sync.providers.faults import Advice, first_line
 from agent_sync.providers.formats.chat_completions import ChatCompletions
+from agent_sync.providers.formats.responses import Responses
+from agent_sync.providers.profiles import profile_of
 from agent_sync.providers.provider import Provider
 from agent_sync.providers.vendors.openai import CHAT_QUIRKS
-from agent_sync.providers.wire import Auth
+from agent_sync.providers.wire import Auth, WireFormat
 
 _SCOPE = "https://cognitiveservices.azure.com/.default"
 _CURE = "set AZURE_OPENAI_API_KEY, or give create_provider an api_key= or an Entra credential as credentials="
@@ -34,6 +36,22 @@ class _AzureChat(ChatCompletions):
         return self._route.format(deployment=quote(model, safe=""))
 
 
+class _AzureResponses(Responses):
+    def __init__(self, route: str) -> None:
+        self._route = route
+
+    def path(self, model: str, stream: bool) -> str:
+        return self._route
+
+
+class _Azure(Provider):
+    responses: WireFormat | None = None
+
+    def wire_for(self, model: str, api: str | None = None) -> WireFormat:
+        needs_responses = (api or profile_of(self.name, _AzureChat.api, model).api) == Responses.api
+        return self.responses if needs_responses and self.responses else super().wire_for(model)
+
+
 def create(
     name: str,
     base_url: str | None,
@@ -47,8 +65,12 @@ def create(
     if not (url := base_url or from_environment("AZURE_OPENAI_ENDPOINT")):
         raise ValueError("azure needs your resource's address; set AZURE_OPENAI_ENDPOINT, or pass base_url=.")
     check_one_login(api_key, credentials)
-    route = _route(BaseUrl(url), api_version or from_environment("OPENAI_API_VERSION"))
-    return Provider(name, _AzureChat(route), url, _auth(api_key, credentials), _ADVICE, **options)
+    address, version = BaseUrl(url), api_version or from_environment("OPENAI_API_VERSION")
+    provider = _Azure(name, _AzureChat(_route(address, version)), url, _auth(api_key, credentials), _ADVICE, **options)
+    if "/deployments/" not in address.path:  # a deployment's own address serves only Chat Completions
+        # Most dated versions have no Responses, so v1 is used unless the address itself names a version.
+        provider.responses = _AzureResponses("/openai/responses" if "api-version=2" in url else "/openai/v1/responses")
+    return provider
 
 
 def _route(base_url: BaseUrl, version: str | None) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -22,30 +21,22 @@ class Server(NamedTuple):
 
 SERVERS = {
     "openai-compatible": Server(None, None, needs_key=False),
-    "ollama": Server("http://localhost:11434/v1", "OLLAMA", needs_key=False),
     "vllm": Server("http://localhost:8000/v1", "VLLM", needs_key=False),
     "cerebras": Server("https://api.cerebras.ai/v1", "CEREBRAS", {"max_tokens_field": "max_completion_tokens"}),
-    "deepseek": Server(
-        "https://api.deepseek.com",
-        "DEEPSEEK",
-        {"schema_mode": "json_object", "reasoning_style": "thinking", "demands_reasoning": True},
-    ),
+    "deepseek": Server("https://api.deepseek.com", "DEEPSEEK", {"demands_reasoning": True}),
     "fireworks": Server("https://api.fireworks.ai/inference/v1", "FIREWORKS"),
     "groq": Server("https://api.groq.com/openai/v1", "GROQ"),
     "mistral": Server(
         "https://api.mistral.ai/v1",
         "MISTRAL",
-        {"asks_for_usage": False, "schema_mode": "strict", "call_id_pattern": "[A-Za-z0-9]{9}"},
-    ),
-    "openrouter": Server(
-        "https://openrouter.ai/api/v1",
-        "OPENROUTER",
         {
-            "schema_mode": "strict",
-            "reasoning_style": "object",
-            "cached_models": ("anthropic/", "~anthropic/"),
+            "asks_for_usage": False,
+            "call_id_pattern": "[A-Za-z0-9]{9}",
+            "seed_field": "random_seed",
+            "pdf_part": "document_url",
         },
     ),
+    "openrouter": Server("https://openrouter.ai/api/v1", "OPENROUTER"),
     "together": Server("https://api.together.xyz/v1", "TOGETHER"),
     "xai": Server("https://api.x.ai/v1", "XAI"),
 }
@@ -57,7 +48,7 @@ def create(name: str, base_url: str | None, api_key: ApiKey, **options: Any) -> 
 
     server = SERVERS[name]
     url = base_url or (server.prefix and from_environment(f"{server.prefix}_BASE_URL"))
-    url = url or (name == "ollama" and _ollama_host()) or server.url
+    url = url or server.url
     if not url:
         raise ValueError(f"{name} has no default address; pass base_url= to create_provider().")
     variables = (f"{server.prefix}_API_KEY",) if server.prefix else ()
@@ -69,14 +60,6 @@ def create(name: str, base_url: str | None, api_key: ApiKey, **options: Any) -> 
     )
     advice = Advice(key=f"the API key ({' or '.join(['api_key=', *variables])})")
     # A local server's address is often given with no path, as its own client takes it.
-    is_bare = name in ("ollama", "vllm") and not BaseUrl(url).path
+    is_bare = name == "vllm" and not BaseUrl(url).path
     wire = ChatCompletions(root="/v1" if is_bare else "", **server.quirks)
     return Provider(name, wire, url, auth, advice, **options)
-
-
-def _ollama_host() -> str | None:
-    """Ollama's own variable may leave out the scheme, and then the port too."""
-    host = from_environment("OLLAMA_HOST")
-    if not host or "://" in host:
-        return host
-    return f"http://{host}" if re.search(r":\d+(/|$)", host) else f"http://{host.rstrip('/')}:11434"

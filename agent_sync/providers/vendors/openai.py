@@ -12,7 +12,6 @@ from agent_sync.providers.wire import WireFormat, present
 CHAT_QUIRKS: dict[str, Any] = {
     "max_tokens_field": "max_completion_tokens",
     "alternate_roles": False,
-    "schema_mode": "strict",
     "call_id_pattern": "[A-Za-z0-9_.:-]{1,40}",
 }
 

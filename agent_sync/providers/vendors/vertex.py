@@ -12,9 +12,8 @@ from agent_sync.providers.address import ApiKey, KeyAuth, check_one_login, check
 from agent_sync.providers.faults import Advice, first_line
 from agent_sync.providers.formats.anthropic import AnthropicMessages
 from agent_sync.providers.formats.gemini import Gemini
-from agent_sync.providers.model import ModelRequest
 from agent_sync.providers.provider import Provider
-from agent_sync.providers.wire import Json, ModelSettings, WireFormat
+from agent_sync.providers.wire import FittedRequest, Json, WireFormat
 
 _CLAUDE = ("claude", "anthropic/")
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -59,8 +58,8 @@ class _Claude(AnthropicMessages):
     def path(self, model: str, stream: bool) -> str:
         return f"/models/{quote(model, safe='@')}:{'streamRawPredict' if stream else 'rawPredict'}"
 
-    def encode(self, model: str, request: ModelRequest, settings: ModelSettings, stream: bool) -> Json:
-        body = super().encode(model, request, settings, stream)
+    def encode(self, request: FittedRequest) -> Json:
+        body = super().encode(request)
         del body["model"]
         return {"anthropic_version": self.version, **body}
 
@@ -126,10 +125,10 @@ class _Vertex(Provider):
         self._login = login if api_key is None else None
         self._project, self._location = project, location
 
-    def wire_for(self, model: str) -> WireFormat:
+    def wire_for(self, model: str, api: str | None = None) -> WireFormat:
         return _Claude("vertex-2023-10-16") if model.startswith(_CLAUDE) else super().wire_for(model)
 
-    def path_for(self, model: str) -> str:
+    def path_for(self, model: str, wire: WireFormat | None = None) -> str:
         version, publisher = ("v1", "anthropic") if model.startswith(_CLAUDE) else ("v1beta1", "google")
         if model.count("/") == 1 and not model.startswith("models/"):  # Google's short form, publisher/model
             publisher, model = model.split("/")

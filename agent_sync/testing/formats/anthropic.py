@@ -64,8 +64,17 @@ def check(body: Json) -> None:
     """Refuse what Anthropic would."""
     require(body["max_tokens"] > body.get("thinking", {}).get("budget_tokens", 0), "max_tokens is too small")
     require("tools" in body or "tool_choice" not in body, "tool_choice needs tools")
-    check_steps(step for message in body["messages"] for step in _steps(message))
+    last = body["messages"][-1]
+    is_paused = last["role"] == "assistant" and any(b["type"] == "server_tool_use" for b in _blocks(last["content"]))
+    check_steps(step for message in body["messages"][: -1 if is_paused else None] for step in _steps(message))
     require(body["messages"][0]["role"] == "user", "the first message must be the user's")
+    hosted = [block for message in body["messages"] for block in _blocks(message["content"])]
+    calls = {block["id"] for block in hosted if block["type"] in ("server_tool_use", "mcp_tool_use")}
+    results = {block["tool_use_id"] for block in hosted if block["type"].endswith("_tool_result")}
+    require(results <= calls, "a hosted tool's result has no call")
+    if is_paused or all(block["type"] == "tool_result" for block in _blocks(last["content"])):
+        results |= {block.get("id") for block in _blocks(body["messages"][-1 if is_paused else -2]["content"])}
+    require(calls <= results, "a hosted call has no result")
     blocks = [
         *_blocks(body.get("system", [])),
         *(b for message in body["messages"] for b in _blocks(message["content"])),

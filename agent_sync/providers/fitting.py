@@ -1,0 +1,206 @@
+"""Settings and requests, fitted to what a model takes. An encoder then only has to spell the result.
+
+What the user has just asked for and the model cannot do is a `ValueError`. What is already in the history is never
+one, since a transcript must stay sendable.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from agent_sync.jsontext import encode_json
+from agent_sync.log import log
+from agent_sync.messages import Media, Message, UserMessage, join_parts, split_parts
+from agent_sync.providers.model import ModelRequest, ToolSpec, hosted_tools
+from agent_sync.providers.profiles import EFFORTS, Profile
+from agent_sync.providers.wire import FittedRequest, Json, ModelSettings
+
+_MOST_CACHED_SCHEMAS = 4096
+
+# Fitted parameters, by the identity of the given ones. Each entry keeps those alive, so that the id stays theirs.
+_schemas: dict[tuple[bool, bool, bool], dict[int, tuple[Json, Json]]] = {}
+
+
+class _Function(NamedTuple):
+    name: str
+    description: str
+    parameters: Json
+
+
+def fit_settings(model: str, settings: ModelSettings, profile: Profile) -> ModelSettings:
+    """The settings to send. An effort becomes the nearest that the model has, and what it would refuse is an error."""
+    for name in profile.lacks:
+        if getattr(settings, name) is not None:
+            raise ValueError(f"{model} takes no {name} from this provider; leave out {name}=.")
+    if settings.cache == "1h" and not profile.long_cache:
+        raise ValueError(f"{model} chooses how long it caches; leave out cache='1h'.")
+    if settings.reasoning and settings.reasoning not in profile.efforts:
+        settings = replace(settings, reasoning=_nearest_effort(model, settings.reasoning, profile))
+    if given := [name for name in ("temperature", "top_p", "logprobs") if getattr(settings, name) is not None]:
+        if profile.sampling == "no" or (profile.sampling == "unless_reasoning" and _reasons(settings, profile)):
+            if given == ["temperature"] and settings.temperature == 1:  # which is what such a model uses
+                return replace(settings, temperature=None)
+            can_stop = profile.sampling != "no" and "none" in profile.efforts
+            cure = " while it reasons; leave it out, or set reasoning='none'" if can_stop else "; leave it out"
+            raise ValueError(f"{model} takes no {given[0]}{cure}.")
+        if profile.one_sampler and given[:2] == ["temperature", "top_p"]:
+            raise ValueError(f"{model} takes temperature or top_p, but not both; leave one out.")
+    return settings
+
+
+def _nearest_effort(model: str, effort: str, profile: Profile) -> Any:
+    if not profile.efforts and effort != "none":
+        raise ValueError(f"{model} cannot reason; leave out reasoning=.")
+    levels = [level for level in reversed(EFFORTS) if level in profile.efforts]  # of two as near, the higher
+    return min(levels, key=lambda level: abs(EFFORTS.index(level) - EFFORTS.index(effort)), default=None)
+
+
+def _reasons(settings: ModelSettings, profile: Profile) -> bool:
+    return settings.reasoning != "none" if settings.reasoning else profile.reasons_unasked
+
+
+def fit_request(
+    request: ModelRequest, model: str, settings: ModelSettings, profile: Profile, stream: bool
+) -> FittedRequest:
+    """A request that the model's server will accept, and that means the same."""
+    fitted = FittedRequest(model, settings, profile, stream, request.messages, request.instructions)
+    if request.tools:
+        _fit_tools(fitted, request)
+    if request.output_schema:
+        _fit_schema(fitted, request.output_schema)
+    if [message for message in request.messages if message.role != "system" and message.media]:  # type: ignore[union-attr]
+        fitted.messages = list(_with_fitted_media(request.messages, model, profile))
+    return fitted
+
+
+def _instruct(fitted: FittedRequest, sentence: str) -> None:
+    fitted.instructions = f"{fitted.instructions}\n\n{sentence}" if fitted.instructions else sentence
+
+
+def _fit_tools(fitted: FittedRequest, request: ModelRequest) -> None:
+    model, profile, tools = fitted.model, fitted.profile, request.tools
+    if hosted := hosted_tools(tools):
+        tools = [tool for tool in tools if tool not in hosted]
+        if lacking := [tool for tool in hosted if tool.name not in profile.hosted]:
+            raise ValueError(f"{model} has no {lacking[0]!r} from this provider; leave it out, or use another model.")
+        if tools and not profile.hosted_with_tools:
+            raise ValueError(f"{model} cannot use {hosted[0]!r} beside function tools; give it to a sub-agent.")
+    if tools and not profile.tools_while_reasoning and _reasons(fitted.settings, profile):
+        if fitted.settings.reasoning or "none" not in profile.efforts:
+            raise ValueError(f"{model} cannot call tools while it reasons in this format; use 'openai:{model}'.")
+        fitted.settings = replace(fitted.settings, reasoning="none")
+    if not request.allow_tools and not profile.forbidden_tools:
+        return
+    fitted.tools, fitted.hosted = _functions(tools, profile), hosted
+    fitted.tool_choice = choice = request.tool_choice if request.allow_tools else "none"
+    if choice and choice != "none":
+        rule = profile.forced_tools
+        can_force = rule == "yes" or (rule == "unless_reasoning" and not _reasons(fitted.settings, profile))
+        if not (can_force and any(choice in ("required", tool.name) for tool in tools)):
+            _instruct(fitted, f"Begin by calling {'one of your tools' if choice == 'required' else choice}.")
+            fitted.tool_choice = None
+
+
+def _functions(tools: Sequence[ToolSpec], profile: Profile) -> list[ToolSpec]:
+    known = _schemas.setdefault((profile.refs, profile.all_keywords, profile.any_parameter_name), {})
+    functions: list[Any] = []
+    for tool in tools:
+        given = tool.parameters
+        if not (entry := known.get(id(given))):
+            from agent_sync.providers.schemas import for_tool
+
+            if len(known) >= _MOST_CACHED_SCHEMAS:
+                known.clear()
+            schema = for_tool(given, profile)
+            entry = known[id(given)] = given, given if schema == given else schema
+        functions.append(tool if entry[1] is given else _Function(tool.name, tool.description, entry[1]))
+    return functions
+
+
+def _fit_schema(fitted: FittedRequest, given: Json) -> None:
+    from agent_sync.providers import schemas
+
+    profile, schema = fitted.profile, schemas.plain(given)
+    has_tools = bool(fitted.tools or fitted.hosted)
+    may_call = has_tools and fitted.tool_choice != "none"
+    if has_tools and not may_call and not profile.schema_with_tools:  # Groq refuses the two together even then
+        fitted.tools, fitted.hosted, fitted.tool_choice = (), (), None
+    is_forced = may_call and fitted.tool_choice is not None
+    if (profile.schema_with_tools or not may_call) and not (is_forced and profile.schema_mode == "gemini"):
+        fitted.output_schema, fitted.is_strict = schemas.for_answer(schema, profile.schema_mode)
+        fitted.wants_json = profile.schema_mode == "json"
+    if not (fitted.output_schema and profile.sees_schema):
+        _instruct(fitted, ask_for_schema(schema, may_call))
+
+
+def ask_for_schema(schema: Json, may_call: bool) -> str:
+    """The instruction for a model that no schema mode shows the schema to."""
+    opening = "First call the tools that you need. Then give" if may_call else "Give"
+    return f"{opening} your final answer as only JSON that matches this schema: {encode_json(schema).decode()}"
+
+
+def _with_fitted_media(messages: Sequence[Message], model: str, profile: Profile) -> Iterator[Message]:
+    """Media that their own turn cannot hold follow in a user's, once the results of that turn's calls are in."""
+    from agent_sync.media_types import kind_of
+
+    moved: list[Media] = []
+    for message in messages:
+        if moved and message.role != "tool":
+            yield _attached(moved)
+        if message.role == "assistant" and message.media and not profile.own_media:
+            moved += message.media if "image" in profile.media else ()
+            message = message.replace(text=message.text or "(I made an image.)", media=())
+        elif (message.role == "user" or message.role == "tool") and message.media:
+            is_new = message is messages[-1] and message.role == "user"
+            parts = [p if isinstance(p, str) else _fit_file(p, model, profile, is_new) for p in split_parts(message)]
+            if message.role == "tool":
+                aside = [p for p in parts if isinstance(p, Media) and kind_of(p.media_type) not in profile.tool_media]
+                moved += aside
+                parts = [part for part in parts if part not in aside] or ["See the attachment."]
+            text, media = join_parts([part.lstrip("\n") if isinstance(part, str) else part for part in parts])
+            message = message.replace(text=text, media=media)
+        yield message
+    if moved:
+        yield _attached(moved)
+
+
+def _attached(moved: list[Media]) -> UserMessage:
+    media = tuple(each.replace(position=None) for each in moved)
+    moved.clear()
+    return UserMessage(text="Attached by the turn above:", media=media)
+
+
+def _fit_file(media: Media, model: str, profile: Profile, is_new: bool) -> str | Media:
+    try:
+        return _readable(media.with_real_type(), model, profile)
+    except ValueError as error:
+        if is_new:
+            raise
+        log.warning("An attachment is sent as a note: %s", error)
+        return f"(An attachment that cannot be shown: {media.name or media.url or media.media_type})"
+
+
+def _readable(media: Media, model: str, profile: Profile) -> str | Media:
+    from agent_sync.media_types import kind_of
+
+    kind, name = kind_of(media.media_type), media.name or "the attachment"
+    if kind != "text" and kind not in profile.media:
+        kinds = ", ".join(each for each in profile.media if each != "rare_image")
+        raise ValueError(f"{model} cannot read {name} ({media.media_type}); it takes text and these kinds: {kinds}.")
+    if media.url:
+        if kind not in profile.links or not media.url.startswith(profile.link_scheme):
+            raise ValueError(f"{model} cannot fetch {name} from its address; attach it with Media.from_bytes().")
+    elif kind == "text":
+        content, charset = media.as_bytes(), media.media_type.partition("charset=")[2].strip('" ')
+        try:
+            text = content.decode(charset or json.detect_encoding(content))
+        except (UnicodeError, LookupError):
+            raise ValueError(
+                f"Cannot read {name} as {charset or 'UTF-8'}; save it as UTF-8,"
+                " or give it a type such as 'text/csv; charset=cp1252'."
+            ) from None
+        return f"<file name={encode_json(media.name or 'attachment').decode()}>\n{text}\n</file>"
+    return media
