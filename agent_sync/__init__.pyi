@@ -62,8 +62,11 @@ from agent_sync.plugins.guardrails import input_guardrail as input_guardrail
 from agent_sync.plugins.guardrails import judged_by as judged_by
 from agent_sync.plugins.guardrails import output_guardrail as output_guardrail
 from agent_sync.plugins.handoffs import Handoffs as Handoffs
+from agent_sync.plugins.knowledge import Knowledge as Knowledge
+from agent_sync.plugins.memory import Memory as Memory
 from agent_sync.plugins.planning import Planning as Planning
 from agent_sync.plugins.skills import Skills as Skills
+from agent_sync.plugins.tool_search import ToolSearch as ToolSearch
 from agent_sync.plugins.trace_sinks import JsonLinesSink as JsonLinesSink
 from agent_sync.plugins.trace_sinks import TraceRecord as TraceRecord
 from agent_sync.plugins.tracing import Tracing as Tracing
