@@ -33,12 +33,14 @@ def _is_work(message: Message) -> bool:
 
 
 class TextualToolCalls(Plugin):
-    """Small models sometimes write a call out as their answer. Ask again, once in a run."""
+    """Small models sometimes write a call out as their answer. Ask again, but not twice in a row."""
 
     hook_order = -100
 
     def after_model(self, run: Run, message: AssistantMessage) -> AskAgain | None:
-        if message.stop_reason != "stop" or not run.tools or not message.model or run.is_last_turn or self in run.state:
+        if run.state.pop(self, False):
+            return None
+        if message.stop_reason != "stop" or not run.tools or not message.model or run.is_last_turn:
             return None
         names = {tool.name for tool in run.tools}
         if not any(name in message.text for name in names):

@@ -7,14 +7,13 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
 
-from pydantic_core import to_jsonable_python
-
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.checks import check_text
 from agent_sync.decisions import Pause, PendingCall, Resumption
 from agent_sync.events import Event, ToolExecutionUpdate
 from agent_sync.messages import ToolCall
 from agent_sync.plugin import Run
+from agent_sync.tools.results import as_json_data
 
 if TYPE_CHECKING:
     import requests
@@ -48,8 +47,7 @@ class ToolResult:
 
     def __post_init__(self) -> None:
         if self.data is not None:  # the tool has acted by now, so a value that JSON lacks becomes text, not an error
-            plain = to_jsonable_python(self.data, fallback=str, bytes_mode="base64", inf_nan_mode="null")
-            object.__setattr__(self, "data", plain)
+            object.__setattr__(self, "data", as_json_data(self.data))
 
 
 class ToolContext(Generic[ContextT]):

@@ -30,6 +30,12 @@ def result_of(call: ToolCall, value: Any, most_chars: int | None = 100_000) -> T
     return ToolResultMessage(tool_call_id=call.id, tool_name=call.name, text=text, media=media)
 
 
+def as_json_data(value: Any) -> Any:
+    """Plain JSON data for an application. A table has all its rows, and an image has the fields of `Media`."""
+    writer = _DataWriter(inf)
+    return to_jsonable_python(writer._plain(value), fallback=writer._simplify, bytes_mode="base64", inf_nan_mode="null")
+
+
 class _Writer:
     def __init__(self, room: float) -> None:
         self._room = room
@@ -114,7 +120,7 @@ class _Writer:
     def _key(self, key: Any) -> Any:
         return tuple(map(self._key, key)) if isinstance(key, tuple) else self._read(key)
 
-    def _attach(self, media: Media) -> str:
+    def _attach(self, media: Media) -> Any:
         if media not in self._attached:
             self._attached.append(media)
         return f"(attachment {self._attached.index(media) + 1})"
@@ -150,6 +156,11 @@ class _Writer:
             if not isinstance(value, BaseModel):
                 raise
             return self._plain(value.model_dump(by_alias=True))
+
+
+class _DataWriter(_Writer):
+    def _attach(self, media: Media) -> Media:
+        return media
 
 
 def _column_names(row: Any) -> Sequence[str]:

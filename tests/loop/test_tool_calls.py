@@ -243,11 +243,11 @@ def test_an_oversized_result_is_cut_for_the_model_only():
         "<function=ping>{}</function>",
     ],
 )
-def test_a_call_written_as_text_is_asked_for_again_once(written):
-    model = ScriptedModel(written, call("ping"), written)
+def test_a_call_written_as_text_is_asked_for_again_but_not_twice_in_a_row(written):
+    model = ScriptedModel(written, call("ping"), written, written)
     result = Agent(model, tools=[ping]).invoke("Go")
     assert texts(result.messages) == ["Go", "", "pong", written] and "as text" in model.requests[1].messages[-1].text
-    assert roles(model.requests[2].messages) == ["user", "assistant", "tool"]
+    assert roles(model.requests[2].messages) == ["user", "assistant", "tool"] and len(model.requests) == 4
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 from pydantic import BaseModel
 
-from agent_sync import Agent, ToolCall
+from agent_sync import Agent, Limits, ToolCall, ToolResult
 from agent_sync.testing import ScriptedModel, call
 from agent_sync.tools.results import result_of
 from tests.support import python
@@ -100,6 +100,21 @@ def test_a_long_table_ends_at_a_whole_row_and_leaves_room_for_what_follows(libra
     assert shown["first"]["note"] == f"Only the first {count} of 20000 rows are shown."
     assert (shown["second"]["columns"], shown["total"]) == (["id", "city"], 3)
     assert len(data(table, most_chars=None)["rows"]) == 20_000
+
+
+def test_a_higher_limit_shows_more_of_a_table():
+    def report():
+        return pandas.DataFrame({"id": range(30_000)})
+
+    agent = Agent(ScriptedModel(call("report"), "Done."), tools=[report], limits=Limits(max_tool_result_chars=500_000))
+    assert len(json.loads(agent.invoke("Go").messages[2].text)["rows"]) == 30_000
+
+
+def test_a_tables_rows_can_be_data_for_the_application():
+    frame = pandas.DataFrame({"paid": [False], "sent": [pandas.NaT]})
+    data = ToolResult("Shown.", data={"table": frame, "total": numpy.int64(7), "rows": frame.to_dict("records")}).data
+    assert data["table"]["rows"] == [[False, None]] and data["rows"] == [{"paid": False, "sent": None}]
+    assert data["total"] == 7
 
 
 def test_a_figure_or_any_part_of_it_is_one_image():
