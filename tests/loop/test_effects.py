@@ -174,7 +174,7 @@ def test_rules_see_nested_values_as_the_tool_gets_them():
         ScriptedModel(call("book", lines=lines, counts={"1": "2.5"}), "Done."), tools=[book], plugins=[policy]
     ).invoke("Go")
     by_hook, by_rule = seen
-    assert by_hook == {"lines": [{"amount": "500", "options": {"dry-run": False}}, lines[1]], "counts": {"1": 2.5}}
+    assert by_hook == {"lines": [{"amount": 500, "options": {"dry-run": False}}, lines[1]], "counts": {"1": 2.5}}
     assert by_rule["lines"] == [
         {"amount": 500, "options": {"dry-run": False}},
         {"amount": 1, "options": {"dry-run": True}},
