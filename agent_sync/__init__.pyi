@@ -14,6 +14,7 @@ from agent_sync.chunks import ToolCallDelta as ToolCallDelta
 from agent_sync.chunks import UsageReport as UsageReport
 from agent_sync.config import LoopConfig as LoopConfig
 from agent_sync.conversation import Conversation as Conversation
+from agent_sync.conversation import LastRun as LastRun
 from agent_sync.decisions import Approve as Approve
 from agent_sync.decisions import AskAgain as AskAgain
 from agent_sync.decisions import Deny as Deny
@@ -84,8 +85,10 @@ from agent_sync.retrieval.index import Index as Index
 from agent_sync.retrieval.local import LocalEmbedder as LocalEmbedder
 from agent_sync.retrieval.postgres import PostgresIndex as PostgresIndex
 from agent_sync.retrieval.sqlite import SQLiteIndex as SQLiteIndex
+from agent_sync.runlog.errors import RunLostError as RunLostError
 from agent_sync.smart import create_smart_agent as create_smart_agent
 from agent_sync.stop_flags import StopFlags as StopFlags
+from agent_sync.stores.listing import ConversationInfo as ConversationInfo
 from agent_sync.stores.memory import MemoryStore as MemoryStore
 from agent_sync.stores.sqlite import SQLiteStore as SQLiteStore
 from agent_sync.stores.store import Store as Store

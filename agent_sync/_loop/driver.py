@@ -76,15 +76,16 @@ def new_run(
 
 def resumed_run(
     agent: LoopConfig,
-    checkpoint: str,
+    checkpoint: str | dict[str, Any],
     decisions: Mapping[str, Decision],
     options: RunOptions,
     parent: RunState | None = None,
+    messages: list[Message] | None = None,
 ) -> RunState:
-    """A run that goes on from a pause."""
+    """A run that goes on from a pause. `checkpoint` and `messages` are as `Checkpoint` takes them."""
     from agent_sync._loop.pause import Checkpoint  # most runs never pause
 
-    saved = Checkpoint(checkpoint)
+    saved = Checkpoint(checkpoint, messages)
     saved.decide(decisions, agent.tools)
     return _run_on(agent, [], saved.messages, options, checkpoint=saved, parent=parent)
 

@@ -22,6 +22,8 @@ from agent_sync.tools.tool import Tool
 
 CHECKPOINT_VERSION = 2
 
+_DAMAGED = "Cannot open the stored checkpoint: it is damaged, and names no paused call."
+
 Counters = dict[str, float]
 
 
@@ -80,10 +82,11 @@ def write_checkpoint(
 class Checkpoint:
     """A checkpoint that has been read and found whole."""
 
-    def __init__(self, text: str) -> None:
-        self.text = text
-        document = check_envelope("checkpoint", CHECKPOINT_VERSION, parse("checkpoint", text))
-        self.messages = upgrade(messages_from_dicts(document.get("messages")))
+    def __init__(self, saved: str | dict[str, Any], messages: list[Message] | None = None) -> None:
+        """It takes a checkpoint's text, or what `without_messages` made of one, with those messages."""
+        self._saved = saved
+        document = _checked(parse("checkpoint", saved) if messages is None else saved)  # type: ignore[arg-type]
+        self.messages = upgrade(messages_from_dicts(document.get("messages"))) if messages is None else messages
         try:
             self.paused = [_read_paused(call, document["version"]) for call in document["paused"]]
             self.spent = _read_counters(document["spent"])
@@ -101,9 +104,13 @@ class Checkpoint:
             self.paused = []
         self.pending = tuple(ask for call in self.paused for ask in call.pending)
         if not self.pending:
-            raise StoredDataError("Cannot open the stored checkpoint: it is damaged, and names no paused call.")
+            raise StoredDataError(_DAMAGED)
         self.typed: list[str] = []
         """What a person wrote in the decisions, for the input guardrails."""
+
+    @property
+    def text(self) -> str:
+        return self._saved if isinstance(self._saved, str) else with_messages(self._saved, self.messages)
 
     def decide(self, decisions: Mapping[str, Decision], tools: Iterable[Tool]) -> None:
         """Take a decision on each pending call. Raises `ValueError` for wrong ones."""
@@ -138,6 +145,29 @@ class Checkpoint:
             if not (message.role == "tool" and message.tool_call_id in paused and message.status in PLACEHOLDERS)
         ]
         return transcript, [(call, paused[call.id]) for call in calls if call.id in paused]
+
+
+def without_messages(text: str) -> dict[str, Any]:
+    """A checkpoint as plain data, for those who keep its messages elsewhere."""
+    return {key: value for key, value in parse("checkpoint", text).items() if key != "messages"}
+
+
+def with_messages(pause: dict[str, Any], messages: Iterable[Message]) -> str:
+    """The reverse of `without_messages`."""
+    rest = {key: value for key, value in pause.items() if key not in ("format", "version")}
+    return serialize("checkpoint", pause["version"], messages=[message_to_dict(each) for each in messages], **rest)
+
+
+def pending_in(pause: dict[str, Any]) -> tuple[PendingCall, ...]:
+    """What the result of `without_messages` waits for."""
+    try:
+        return tuple(ask for call in _checked(pause)["paused"] for ask in _read_paused(call, pause["version"]).pending)
+    except (ValidationError, KeyError, TypeError, AttributeError):
+        raise StoredDataError(_DAMAGED) from None
+
+
+def _checked(document: Any) -> dict[str, Any]:
+    return check_envelope("checkpoint", CHECKPOINT_VERSION, document)
 
 
 def _read_paused(data: Any, version: int) -> PausedCall:

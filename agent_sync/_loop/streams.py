@@ -1,7 +1,8 @@
-"""The handles on a run in progress: one whose loop runs on the thread that iterates, and one on a worker."""
+"""The handles on a run in progress: one whose loop runs on the thread that iterates, and one that reads its log."""
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 import time
@@ -15,18 +16,20 @@ from types import TracebackType
 from typing import Any, Generic, NoReturn
 
 from agent_sync._loop.driver import drive, finish, raise_interruption
+from agent_sync._loop.log import LocalLog, Readers, RunLog
 from agent_sync._loop.state import RunState
-from agent_sync.cancellation.inbox import Inbox
-from agent_sync.cancellation.latch import Latch
 from agent_sync.cancellation.workers import spawn
 from agent_sync.checks import check_seconds
 from agent_sync.events import AgentEnd, AnyEvent, MessageUpdate
-from agent_sync.log import log
+from agent_sync.log import log as logger
 from agent_sync.result import OutputT, RunResult
 
 _PATIENCE = 0.25  # after a cancel, another thread ends the run if the one that iterates stays away this long
 _LOOK_SECONDS = 0.01
 _ENDING_SECONDS = 2.0  # how long a consumer that has cancelled waits for a tool that is still running
+_MORE, _OVER = object(), object()
+
+OWN_THREAD = "A run cannot be waited for from its own tool or callback; use cancel() there."
 
 
 class EventStream(ABC, Generic[OutputT]):
@@ -43,6 +46,10 @@ class EventStream(ABC, Generic[OutputT]):
     """
 
     run_id: str
+    runs_here = False
+    """Whether only iterating moves the run, as with `Agent.stream`."""
+    owns_run = False
+    """Whether this stream began a run that is in this process, rather than attaching to one or queueing it."""
     _propagate: tuple[type[BaseException], ...] = ()
 
     @abstractmethod
@@ -69,6 +76,22 @@ class EventStream(ABC, Generic[OutputT]):
     @abstractmethod
     def done(self) -> bool:
         """Whether the run has ended, so that `result()` will not wait."""
+
+    @abstractmethod
+    def reader(self) -> EventStream[OutputT]:
+        """A stream for one client, such as a browser, that can `leave` on its own. One that `runs_here` is its own."""
+
+    @abstractmethod
+    def follow(self, heartbeat: float | None = None) -> Generator[AnyEvent | None, None, None]:
+        """As `iter_events`, but from the first event unless the run `runs_here`, and closing it cancels nothing."""
+
+    @abstractmethod
+    def leave(self, grace: float | None, reason: str = "disconnected") -> None:
+        """Say that this stream's client has gone. Safe from any thread.
+
+        The run is cancelled `grace` seconds after its last reader, in any process, has left, unless another attaches.
+        With a `grace` of None, this reader asks for no cancel.
+        """
 
     def __iter__(self) -> Iterator[AnyEvent]:
         return self.iter_events()  # type: ignore[return-value]  # None comes only with a heartbeat
@@ -113,7 +136,7 @@ class Stepper:
         """Run the loop to its next pause."""
         with self._lock:
             if self._steps.gi_running:  # type: ignore[attr-defined]
-                raise RuntimeError("A run cannot be waited for from its own tool or callback; use cancel() there.")
+                raise RuntimeError(OWN_THREAD)
             self.steps_taken += 1
             next(self._steps, None)
 
@@ -129,9 +152,14 @@ class Stepper:
 class InlineStream(EventStream[OutputT]):
     """Leaving its loop, closing it or dropping it cancels the run."""
 
-    def __init__(self, run: RunState) -> None:
+    runs_here = owns_run = True
+
+    def __init__(self, run: RunState, readers: Readers | None = None) -> None:
         self.run_id, self._propagate = run.id, run.propagate
-        self._run = run
+        self._run, self._pid = run, os.getpid()
+        self._readers, self._has_left = readers, False
+        if readers:
+            readers.join(InlineStream)
         self._iterating: threading.Thread | None = None
         self.stepper = Stepper(run)
 
@@ -140,6 +168,22 @@ class InlineStream(EventStream[OutputT]):
         return self._run.result is not None and not self.stepper.is_stepping
 
     def iter_events(self, heartbeat: float | None = None) -> Generator[AnyEvent | None, None, None]:
+        return self._events(heartbeat, cancels=True)
+
+    def follow(self, heartbeat: float | None = None) -> Generator[AnyEvent | None, None, None]:
+        return self._events(heartbeat, cancels=False)
+
+    def reader(self) -> EventStream[OutputT]:
+        return self
+
+    def leave(self, grace: float | None, reason: str = "disconnected") -> None:
+        check_seconds("grace", grace)
+        if not self._has_left and self._run.result is None:
+            self._has_left, readers = True, self._readers or Readers(self._run.cancel)
+            self._readers = readers
+            readers.leave(InlineStream, grace, reason)
+
+    def _events(self, heartbeat: float | None, cancels: bool) -> Generator[AnyEvent | None, None, None]:
         check_seconds("heartbeat", heartbeat)
         run, stepper, events = self._run, self.stepper, self.stepper.events
         stepper.consumer = self._iterating = threading.current_thread()
@@ -159,7 +203,8 @@ class InlineStream(EventStream[OutputT]):
                     yield None
                 run.wake_at = inf if heartbeat is None else monotonic() + heartbeat
         except GeneratorExit:
-            self._leave()
+            if cancels:
+                self._abandon()
             raise
         except BaseException as error:
             if stepper.is_stepping or run.result is not None:
@@ -189,13 +234,17 @@ class InlineStream(EventStream[OutputT]):
         self._run.stop_after_turn()
 
     def close(self) -> None:
+        if os.getpid() != self._pid:  # a forked child shares its parent's sockets, and must not hang them up
+            return
         self.cancel("closed")
+        if self._readers:
+            self._readers.stop_waiting()
         if not self.stepper.is_stepping and self._is_ours(inf):
             self.stepper.abort()
             raise_interruption(self._run)
 
     def __del__(self) -> None:
-        self._leave()
+        self._abandon()
 
     def _step_until(self, satisfied: Callable[[], bool], wake_at: float) -> None:
         run = self._run
@@ -217,9 +266,9 @@ class InlineStream(EventStream[OutputT]):
         self.stepper.abort()
         raise_interruption(self._run)
 
-    def _leave(self) -> None:
+    def _abandon(self) -> None:
         """The collector may call this on any thread, where no user code may run."""
-        if self._run.result is None:
+        if self._run.result is None and os.getpid() == self._pid:
             self.cancel("closed")
             if not sys.is_finalizing() and self.stepper.consumer is threading.current_thread():
                 self.stepper.abort()
@@ -239,103 +288,152 @@ class InlineStream(EventStream[OutputT]):
         return True
 
 
-class BackgroundStream(EventStream[OutputT]):
-    """Events that another thread `publish`es. Leaving its loop, or dropping it, leaves the run going."""
+class LogStream(EventStream[OutputT]):
+    """A cursor on a run's log: what `start` and `attach` return. Leaving its loop, or dropping it, stops nothing.
+
+    Closing it cancels the run, unless it `is_attached`. It counts as one of the run's readers from its first use,
+    unless it `is_bystander`.
+    """
 
     def __init__(
-        self,
-        run_id: str,
-        cancel: Callable[[str], object],
-        stop_after_turn: Callable[[], object],
-        propagate: tuple[type[BaseException], ...] = (),
+        self, log: RunLog, *, owns_run: bool = False, is_attached: bool = False, is_bystander: bool = False
     ) -> None:
-        self.run_id, self._propagate = run_id, propagate
-        self.publisher: int | None = None
-        self._cancel, self._stop_after_turn = cancel, stop_after_turn
-        self._events: Inbox[AnyEvent | bool] = Inbox()
-        self._ended = Latch()
-        self._result: RunResult[OutputT] | None = None
-
-    def publish(self, event: AnyEvent) -> None:
-        """Add the next event; `agent_end` is the last."""
-        if type(event) is not AgentEnd:
-            return self._events.put(event)
-        self._result = event.result
-        self._events.put(event)
-        self._events.put(False)
-        self._ended.set()
+        self.run_id, self._propagate, self.owns_run = log.run_id, log.propagate, owns_run
+        self._log, self._is_attached, self._is_bystander = log, is_attached, is_bystander
+        self._cursor = 0
+        self._key, self._pid = object(), os.getpid()
+        self._has_left = False
+        if is_attached:
+            log.join(self._key)
 
     @property
     def done(self) -> bool:
-        return self._result is not None
+        return self._log.result is not None
 
     def iter_events(self, heartbeat: float | None = None) -> Generator[AnyEvent | None, None, None]:
         check_seconds("heartbeat", heartbeat)
-        while (event := self._next(heartbeat)) is not False:
-            yield event  # type: ignore[misc]
+        self._begin_reading()
+        events = self._log.events
+        while not self._has_left:
+            try:
+                event = events[self._cursor]
+                self._cursor += 1  # no call comes between the two, so each event goes to only one thread
+            except IndexError:
+                if (event := self._wait_past(self._cursor, heartbeat)) is _OVER:
+                    return
+                if event is _MORE:
+                    continue
+            yield event
 
     def __next__(self) -> AnyEvent:
-        if (event := self._next(None)) is None or isinstance(event, bool):
-            raise StopIteration
-        return event
+        return next(iter(self))
+
+    def follow(self, heartbeat: float | None = None) -> Generator[AnyEvent | None, None, None]:
+        self._cursor = 0
+        return self.iter_events(heartbeat)
+
+    def reader(self) -> EventStream[OutputT]:
+        reader: LogStream[OutputT] = LogStream(self._log, owns_run=self.owns_run, is_attached=True)
+        self._log.leave(self._key, None, "")  # the new one takes this one's place
+        return reader
+
+    def leave(self, grace: float | None, reason: str = "disconnected") -> None:
+        check_seconds("grace", grace)
+        if not self._has_left:
+            self._has_left = True
+            self._log.leave(self._key, grace, reason)
+            self._log.wake()
 
     def result(self, timeout: float | None = None) -> RunResult[OutputT]:
         check_seconds("timeout", timeout)
-        if self._result is None:
-            if self.publisher == threading.get_ident():
-                raise RuntimeError("A run cannot be waited for from its own tool or callback; use cancel() there.")
+        log = self._log
+        if log.result is None:
+            if log.is_own_thread:
+                raise RuntimeError(OWN_THREAD)
+            self._begin_reading()
             try:
-                self._ended.wait(timeout)
+                log.ended.wait(timeout)
             except BaseException as error:
                 self._interrupted(error)
-        if self._result is None:
+        if log.result is None:
             raise TimeoutError(f"The run has not ended within {timeout} seconds.")
-        return self._result
+        return log.result
 
     def cancel(self, reason: str = "cancelled") -> None:
-        if self._result is None:
-            self._cancel(reason)
+        if self._log.result is None:
+            self._log.cancel(reason)
 
     def stop_after_turn(self) -> None:
-        if self._result is None:
-            self._stop_after_turn()
+        if self._log.result is None:
+            self._log.stop_after_turn()
 
     def close(self) -> None:
-        self._stop("closed")
+        self._close("closed")
 
-    def _next(self, heartbeat: float | None) -> AnyEvent | bool | None:
+    def __del__(self) -> None:
+        if os.getpid() == self._pid:
+            self._log.leave(self._key, None, "")
+
+    def _begin_reading(self) -> None:
+        if self._log.result is None and not self._has_left:
+            if check := self._log.before_waiting:
+                check()
+            if not self._is_bystander:
+                self._log.join(self._key)
+
+    def _wait_past(self, cursor: int, heartbeat: float | None) -> Any:
+        """Returns _MORE, _OVER, or None for a heartbeat."""
+        events, until = self._log.events, inf if heartbeat is None else monotonic() + heartbeat
+        if cursor and type(events[cursor - 1]) is AgentEnd:
+            return _OVER
+
+        def is_ready() -> bool:
+            return len(events) > cursor or self._has_left
+
         try:
-            event = self._events.get(inf if heartbeat is None else monotonic() + heartbeat)
+            self._log.wait(is_ready, until)
         except BaseException as error:
             self._interrupted(error)
-        if event is False:
-            self._events.put(False)  # for the next consumer
-        return event
+        return _MORE if is_ready() or monotonic() < until else None
 
-    def _stop(self, reason: str) -> None:
+    def _close(self, reason: str) -> None:
+        if os.getpid() != self._pid:  # the run is the parent process's
+            return None
+        if self._is_attached:
+            return self.leave(None)
         self.cancel(reason)
-        if self.publisher != threading.get_ident():
-            self._ended.wait(_ENDING_SECONDS)
+        if not self._log.is_own_thread and not self._log.before_waiting:
+            self._log.ended.wait(_ENDING_SECONDS)
 
     def _interrupted(self, error: BaseException) -> NoReturn:
-        self._stop("interrupted")
-        vars(error)["agent_result"] = self._result
+        self._close("interrupted")
+        vars(error)["agent_result"] = self._log.result
         raise error
 
 
-def start(run: RunState) -> BackgroundStream[Any]:
+def start(run: RunState) -> EventStream[Any]:
     """Begin the run on a worker."""
-    stream: BackgroundStream[Any] = BackgroundStream(run.id, run.token.cancel, run.stop_after_turn, run.propagate)
-    run.outbox = stream.publish
+    log = LocalLog(run)
+    run.outbox = log.append
+    run_on_worker(run, log)
+    return LogStream(log, owns_run=True)
+
+
+def run_on_worker(run: RunState, log: LocalLog) -> None:
+    """Take all the steps of a run whose events go to `log`."""
 
     def work() -> None:
-        stream.publisher = threading.get_ident()
+        log.writer = threading.get_ident()
         result = finish(run, drive(run))
-        if not stream.done:
-            stream.publish(AgentEnd(result))
-        stream.publisher = run.outbox = None
+        if log.result is None:
+            log.append(AgentEnd(result))
+        log.writer = run.outbox = None
+        log.readers.stop_waiting()
         if run.interruption is not None:  # there is no caller on this thread to raise it to
-            log.error("A background run was interrupted", exc_info=run.interruption)
+            logger.error("A background run was interrupted", exc_info=run.interruption)
 
-    spawn(work)
-    return stream
+    try:
+        spawn(work)
+    except BaseException:  # after Ctrl-C the worker may be running, with nobody to stop it
+        run.cancel("interrupted")
+        raise

@@ -4,174 +4,314 @@ from __future__ import annotations
 
 import os
 import threading
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
+from math import inf
 from typing import TYPE_CHECKING, Any, Generic
 
-from agent_sync._loop.driver import RunOptions, invoke
+from agent_sync._loop.driver import RunOptions
 from agent_sync._loop.state import RunState
-from agent_sync._loop.streams import EventStream, start
+from agent_sync._loop.streams import EventStream, LogStream
 from agent_sync.agent import Agent, History
-from agent_sync.checks import check_function, check_seconds
-from agent_sync.conversation.hold import Hold, Subscribers
-from agent_sync.conversation.remarks import Remarks, read_remark
-from agent_sync.conversation.state import State
+from agent_sync.checks import check_function, check_seconds, check_text
+from agent_sync.conversation.follower import StoredLog, stop_run
+from agent_sync.conversation.keeper import TICK_SECONDS
+from agent_sync.conversation.lapse import before_run, held, read_head
+from agent_sync.conversation.lease import BUSY
+from agent_sync.conversation.live_run import LiveRun, Subscribers
+from agent_sync.conversation.plan import BusyResumingError, Plan, Request, in_order, make_plan, position_of, up_to
+from agent_sync.conversation.record import Copy, Head, Record, first_words, new_id
 from agent_sync.decisions import Decision, PendingCall
-from agent_sync.errors import ConversationConflictError
-from agent_sync.events import Event
-from agent_sync.history.reading import Prompt, read_messages
+from agent_sync.errors import ConversationBusyError, ConversationConflictError
+from agent_sync.history.reading import Prompt, read_messages, read_prompt
 from agent_sync.history.repair import repair
-from agent_sync.history.stored import upgrade
+from agent_sync.history.stored import message_to_dict, messages_from_dicts, upgrade
 from agent_sync.messages import Message
-from agent_sync.result import OutputT, RunResult
-from agent_sync.stores.store import Store
-from agent_sync.stores.transcript import StoredTranscript, check_id
+from agent_sync.result import OutputT, RunResult, Status
+from agent_sync.stores.listing import ANYONE, MAX_TITLE_LENGTH, check_name, one_line
+from agent_sync.stores.memory import MemoryStore
+from agent_sync.stores.store import Change, Store, as_full
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 
-class NotPausedError(ConversationConflictError, ValueError):
-    """There is no pause to resume. As a conflict, it gives the slower of two Approves one error, however late."""
+@dataclass(frozen=True)
+class LastRun:
+    """How a conversation's latest run ended, so that a page which is loaded later can say so.
 
-    def __init__(self, message: str = "No call is pending: there was no pause, or someone has resumed it.") -> None:
-        super().__init__(message)
+    `reason` is that of the cancel or the guardrail, or the name of the error's class. `limit` is as in `RunResult`.
+    """
+
+    id: str
+    status: Status
+    limit: str | None
+    reason: str | None
 
 
 class Conversation(Generic[OutputT]):
-    """Runs one prompt at a time, and keeps what was committed however a run ends. Any thread may use it.
+    """A chat with an agent, which keeps its messages and runs one prompt at a time.
 
-    With a `store`, it opens the conversation `id`, and saves each message as it is committed.
-    `messages` are what a new conversation begins with.
+        chat = Conversation(agent, store=SQLiteStore("chats.db"), id=chat_id, owner=str(user.pk))
+        print(chat.prompt("Where is my order?").content)
+
+    Args:
+        agent: The agent that answers.
+        messages: What a new conversation begins with.
+        store: Where it is saved, message by message. Without one, it lasts as long as this object.
+        id: Its name in the store. The default is random.
+        owner: Who it belongs to. This is recorded when the conversation is created, and opening it with another
+            owner raises `PermissionError`. If you leave it out, nothing is checked.
+
+    All that open the same id in the same store have the same conversation, in any thread or process. Each member
+    reads the store as it is now. Opening one creates nothing, unless it is given `messages`.
     """
 
     def __init__(
-        self, agent: Agent[OutputT], *, messages: History = None, store: Store | None = None, id: str | None = None
+        self,
+        agent: Agent[OutputT],
+        *,
+        messages: History = None,
+        store: Store | None = None,
+        id: str | None = None,
+        owner: str = ANYONE,
     ) -> None:
         if not isinstance(agent, Agent):
             raise TypeError(f"A conversation needs an Agent, not {type(agent).__name__}; pass Agent(model).")
         self.agent = agent
         self.id = os.urandom(16).hex() if id is None else id
-        check_id(self.id)
-        opening = upgrade(repair(read_messages(messages, "messages")), self.id)
-        self._state = State(None if store is None else StoredTranscript(store, self.id))
-        self._remarks = Remarks()
+        check_name("id", self.id)
+        if owner is not ANYONE:
+            check_name("owner", owner)
+        self._owner = None if owner is ANYONE else owner
+        self._store, self._is_private = as_full(MemoryStore() if store is None else store), store is None
+        self._birth = ""
+        # Runs do not share their messages with `messages`, so editing those for display changes nothing.
+        self._known, self._shown = Copy(), Copy()
         self._subscribers: Subscribers = {}
-        self._hold: Hold | None = None
+        self._live: LiveRun | None = None
         self._lock = threading.RLock()  # held only while a run is being set up
-        self._state.load()
-        if opening and not self._state.messages:
-            try:
-                self._state.update(opening, keep=0)
-            except ConversationConflictError:  # another request has just begun it
-                self._state.load()
-        if opening != self._state.messages[: len(opening)]:
+        opening = repair(read_messages(messages, "messages"))
+        self._read()
+        if opening and not self._create(opening) and opening != self.messages[: len(opening)]:
             raise ValueError(f"The conversation {self.id!r} exists with other messages; pass a new id, or no messages.")
+
+    # What it holds
 
     @property
     def messages(self) -> list[Message]:
-        """A copy of the transcript, with what a run has committed so far."""
-        return list(self._settled().messages)
+        """A copy of the transcript, with what a live run has committed so far."""
+        return self._messages(self._read())
+
+    @property
+    def settled_messages(self) -> list[Message]:
+        """The transcript without what `attach` would replay, for a page that shows the one and then the other."""
+        record = self._read()
+        messages = self._messages(record)
+        return before_run(messages, record.head.run) if record.head.run else messages
 
     @property
     def pending(self) -> tuple[PendingCall, ...]:
         """The calls that wait for `resume`. A new prompt abandons them."""
-        from agent_sync._loop.pause import Checkpoint
+        from agent_sync._loop.pause import pending_in  # most conversations never pause
 
-        checkpoint = self.checkpoint
-        return Checkpoint(checkpoint).pending if checkpoint else ()
+        head = self._read().head
+        return pending_in(head.pause) if head.pause and not (head.run and head.run.resumes) else ()
 
     @property
     def checkpoint(self) -> str | None:
         """The pause, as `Agent.resume` takes it. Only this conversation's `resume` sees that it is used once."""
-        return self._settled().checkpoint()
+        from agent_sync._loop.pause import with_messages
+
+        record = self._read()
+        messages = record.messages().messages if record.head.pause else []
+        return with_messages(record.head.pause, messages) if record.head.pause else None
 
     @property
     def queued(self) -> list[Message]:
         """Steering, then follow-ups, not yet delivered. A cancelled run drops them; any other leaves them here."""
-        return [message for remark in self._remarks.steering + self._remarks.follow_ups for message in remark]
+        return [message for each in in_order(self._read().head) for message in messages_from_dicts(each["messages"])]
 
     @property
     def is_running(self) -> bool:
-        """Whether this object has a run that has begun and not ended."""
-        self._settled()
-        return self._hold is not None and self._hold.is_active
+        """Whether it has a live run, in any process."""
+        return self._read().head.run is not None
 
-    def prompt(self, prompt: Prompt | None, **options: Unpack[RunOptions]) -> RunResult[OutputT]:
-        """Run on this thread, as `Agent.invoke` does."""
-        return self._invoke(partial(self._prompted, prompt, options))
+    @property
+    def last_run(self) -> LastRun | None:
+        """How its latest run ended, or None if none has."""
+        last = self._read().head.last_run
+        return LastRun(**last) if last else None
+
+    @property
+    def title(self) -> str:
+        """What `store.list` shows. It is the start of the first prompt until you assign one; "" restores that."""
+        record = self._read()
+        return record.head.label[1] or (first_words(self._messages(record)) if record.head.needs_repair else "")
+
+    @title.setter
+    def title(self, title: str) -> None:
+        check_text("title", title)
+        if len(title := one_line(title)) > MAX_TITLE_LENGTH:
+            raise ValueError(f"A title has at most {MAX_TITLE_LENGTH} characters, not {len(title)}.")
+        self._change(lambda head, record: setattr(head, "title", title))
+
+    @property
+    def owner(self) -> str | None:
+        """Who it belongs to. Assign it to give an owner to a conversation that has none, or to hand one over."""
+        head = self._read().head
+        return head.owner if head.exists else self._owner
+
+    @owner.setter
+    def owner(self, owner: str) -> None:
+        check_name("owner", owner)
+        self._change(lambda head, record: setattr(head, "owner", owner))
+        self._owner = self._owner and owner
+
+    # Running
+
+    def prompt(
+        self, prompt: Prompt | None = None, *, replacing: str | None = None, **options: Unpack[RunOptions]
+    ) -> RunResult[OutputT]:
+        """Run on this thread, as `Agent.invoke` does.
+
+        Args:
+            prompt: What the user says. With none, the run goes on from the transcript.
+            replacing: A message's id. With a prompt, that user message is edited. With none, the user message at or
+                before it is answered again. What follows is dropped, but only once the run has an answer.
+            **options: Those of `Agent.invoke`, except `history`.
+
+        Raises `ConversationBusyError` if a run is live in any process.
+        """
+        return self._invoke(Request(prompt, replacing), options)
 
     def retry(self, **options: Unpack[RunOptions]) -> RunResult[OutputT]:
-        """Go on with no prompt. A cut answer stays until a new one is committed in its place."""
+        """Go on with no prompt: replace a cut answer, or deliver what is `queued` after a whole one."""
         return self.prompt(None, **options)
 
-    def stream(self, prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> EventStream[OutputT]:
-        """Run on the thread that iterates, as `Agent.stream` does. The conversation is busy from its first use."""
-        with self._setting_up():
-            return self._prompted(prompt, options).stream()
+    def stream(
+        self, prompt: Prompt | None = None, *, replacing: str | None = None, **options: Unpack[RunOptions]
+    ) -> EventStream[OutputT]:
+        """As `prompt`, on the thread that iterates, as `Agent.stream` does. The conversation is busy from this call."""
+        return self._stream(Request(prompt, replacing), options)
 
-    def start(self, prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> EventStream[OutputT]:
-        """Run on a worker, at once, as `Agent.start` does."""
-        with self._setting_up():
-            hold = self._prompted(prompt, options)
-            stream = start(hold.run)
-            hold.take()
-            return stream
+    def start(
+        self, prompt: Prompt | None = None, *, replacing: str | None = None, **options: Unpack[RunOptions]
+    ) -> EventStream[OutputT]:
+        """As `prompt`, on a worker, as `Agent.start` does."""
+        return self._start(Request(prompt, replacing), options)
 
     def resume(self, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]) -> RunResult[OutputT]:
-        """Go on from the pause, with a decision on each pending call. All but the first to try get a conflict."""
-        return self._invoke(partial(self._resumed, decisions, options))
+        """Go on from the pause, with a decision on each pending call.
+
+        All but the first to try get `ConversationConflictError`. The pause is used up only if the run goes on.
+        """
+        return self._invoke(Request(decisions=decisions, resumes=True), options)
 
     def resume_stream(self, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]) -> EventStream[OutputT]:
-        """As `resume`, on the thread that iterates. The pause is used up only once the run really goes on."""
-        with self._setting_up():
-            hold = self._resumed(decisions, options)
-            stream = hold.stream()
-            hold.take()
-            return stream
+        """As `resume`, on the thread that iterates. A conflict is raised by this call."""
+        return self._stream(Request(decisions=decisions, resumes=True), options)
+
+    def resume_start(self, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]) -> EventStream[OutputT]:
+        """As `resume`, on a worker. A conflict is raised by this call."""
+        return self._start(Request(decisions=decisions, resumes=True), options)
 
     def new_run(self, prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> RunState:
-        """A run that has not begun, for code that drives the loop itself. The conversation is busy once it has."""
-        with self._setting_up():
-            return self._prompted(prompt, options).run
+        """A run that has not begun, for code that drives the loop itself. The conversation is busy from this call."""
+        return self._take(Request(prompt), options).run
 
     def resumed_run(self, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]) -> RunState:
-        """As `new_run`, from the pause. The conversation is busy until the run has ended."""
-        with self._setting_up():
-            hold = self._resumed(decisions, options)
-            hold.take()
-            return hold.run
+        """As `new_run`, from the pause."""
+        return self._take(Request(decisions=decisions, resumes=True), options).run
+
+    # Reaching a live run, from any process
+
+    def attach(self) -> EventStream[OutputT] | None:
+        """The live run's stream from its first event, or None if no run is live.
+
+        Any number of readers may attach, and each can read to the end. Closing the stream only detaches it, and its
+        `cancel()` stops the run.
+        """
+        if (claim := self._read().head.run) is None:
+            return None
+        if live := _live_here(claim.id):
+            return LogStream(live.log, is_attached=True)
+        return self._follow(claim.id, claim.log_start)
 
     def cancel(self, reason: str = "cancelled") -> None:
-        """Stop the current run, if there is one. Safe from any thread, and in a signal handler."""
-        if (hold := self._hold) and hold.run.result is None:
-            hold.run.token.cancel(reason)
+        """Stop the live run, if there is one. For a run that this object began, it is safe in a signal handler."""
+        if (live := self._live) and live.is_active:
+            return live.run.cancel(reason)
+        record = self._read()
+        if claim := record.head.run:
+            live = _live_here(claim.id)
+            live.run.cancel(reason) if live else stop_run(record, claim.id, reason)
 
     def steer(self, prompt: Prompt) -> None:
         """Say something that the model gets before its next call."""
-        self._remarks.steering.append(read_remark(prompt))
+        self._enqueue("steer", prompt)
 
     def follow_up(self, prompt: Prompt) -> None:
         """Say something that the model gets when the run would end."""
-        self._remarks.follow_ups.append(read_remark(prompt))
+        self._enqueue("follow_up", prompt)
 
-    def subscribe(self, listener: Callable[[Event], object]) -> Callable[[], object]:
-        """Give `listener` every event of every run, on the run's thread. Returns the function that unsubscribes."""
+    def subscribe(self, listener: Callable[[Any], object]) -> Callable[[], object]:
+        """Give `listener` every event of this object's runs. Returns the function that unsubscribes."""
         check_function("listener", listener)
         key = object()
         self._subscribers[key] = listener
         return partial(self._subscribers.pop, key, None)
 
     def wait_for_idle(self, timeout: float | None = None) -> bool:
-        """Wait for the current run to end. Returns False if `timeout` passed first."""
+        """Wait for the live run to end. Returns False if `timeout` passed first."""
         check_seconds("timeout", timeout)
-        return self._hold is None or self._hold.wait(timeout)
+        until = inf if timeout is None else time.monotonic() + timeout
+        if (live := self._live) and not live.wait(timeout):
+            return False
+        awaited = claim = self._read().head.run
+        if claim and (live := _live_here(claim.id)):
+            return live.wait(None if timeout is None else max(until - time.monotonic(), 0))
+        while awaited and claim and claim.id == awaited.id:
+            if time.monotonic() >= until:
+                return False
+            time.sleep(min(TICK_SECONDS, max(until - time.monotonic(), 0)))
+            claim = self._read().head.run
+        return True
+
+    # Changing it
+
+    def fork(self, at: str, id: str | None = None) -> Self:
+        """A new conversation with the same owner, which holds the messages up to and including the one with id `at`.
+
+        If that message calls tools, their results come too. An `id` that is taken is a `ValueError`.
+        """
+        record = self._read()
+        messages = up_to(at, record.messages().messages)
+        try:
+            fork = self._sibling(id, record.head.owner or ANYONE)
+            fork._is_private = self._is_private
+            if fork._create(messages):
+                return fork
+        except PermissionError:
+            pass
+        raise ValueError(f"There is already a conversation {id!r}; pass a new id, or none.")
+
+    def annotate(self, message_id: str, /, **meta: Any) -> None:
+        """Merge JSON values into a message's `meta`, which no model sees. It works during a run too."""
+
+        def edit(head: Head, record: Record) -> Change:
+            messages = record.messages().messages
+            position = position_of(message_id, messages)
+            return head.edit({position: messages[position].replace(meta=messages[position].meta | meta).validated()})
+
+        self._change(edit)
 
     def reload(self) -> None:
-        """Read the store again, to see what other writers have done."""
-        with self._setting_up():
-            self._vacate()
-            self._state.load()
+        """Go on with the id after its conversation has been deleted. Nothing else needs this."""
+        self._read()
+        self._birth, self._live = "", self._live if self._live and self._live.is_active else None
 
     def _repr_html_(self) -> str:
         from agent_sync.display import transcript_html
@@ -179,63 +319,134 @@ class Conversation(Generic[OutputT]):
         return transcript_html(self.messages)
 
     def __repr__(self) -> str:
-        return f"<Conversation {self.id!r}, {len(self._state.messages)} messages>"
+        return f"<{type(self).__name__} {self.id!r}>"
 
-    def _settled(self) -> State:
-        if self._hold:
-            self._hold.end_if_dropped()
-        return self._state
+    # Reading and writing the store
 
-    def _setting_up(self) -> threading.RLock:
-        if self._hold:
-            self._hold.end_if_cancelled()  # outside the lock, since it runs listeners
-        return self._lock
+    def _read(self) -> Record:
+        """The conversation as it is now, once any run that nobody will finish has been ended."""
+        if live := self._live:
+            live.end_if_dropped()
+            self._remember(live.lease.head)
+        record = Record(self._store, self.id)
+        read_head(record)
+        self._check_owner(record.head)
+        self._remember(record.head)
+        return record
 
-    def _vacate(self) -> None:
-        if self._hold:
-            self._hold.give_way()
+    def _remember(self, head: Head) -> None:
+        if head.count and not self._birth:
+            self._birth = head.birth
 
-    def _prompted(self, prompt: Prompt | None, options: RunOptions) -> Hold:
-        if "history" in options:
-            raise TypeError("A conversation keeps its own history; pass messages= when you make it.")
-        self._vacate()
-        self._state.check()
-        run = self.agent.new_run(prompt, history=self._state.messages, **options)
-        self._hold = self._hold_for(run)
-        return self._hold
+    def _check_owner(self, head: Head) -> None:
+        if head.exists and self._owner not in (None, head.owner):
+            cure = "" if head.owner else " It has none yet: open it without owner=, and assign its owner."
+            raise PermissionError(f"The conversation {self.id!r} does not belong to this owner.{cure}")
 
-    def _resumed(self, decisions: Mapping[str, Decision], options: RunOptions) -> Hold:
-        self._vacate()
-        self._state.check()
-        if (checkpoint := self._state.checkpoint()) is None:
-            raise NotPausedError
-        run = self.agent.resumed_run(checkpoint, decisions, **options)
-        hold = self._hold_for(run)
-        self._state.touch()  # so that the slower of two resumes gets its conflict from the call
-        self._hold = hold
-        return hold
+    def _check_not_deleted(self, head: Head) -> None:
+        if self._birth not in ("", head.birth):
+            raise ConversationConflictError(
+                f"The conversation {self.id!r} has been deleted; call reload() to use its id again."
+            )
 
-    def _hold_for(self, run: RunState) -> Hold:
-        run.conversation_id = self.id
-        return Hold(run, self._state, self._remarks, self._subscribers)
+    def _messages(self, record: Record) -> list[Message]:
+        self._shown = shown = record.messages(self._shown)
+        self._check_owner(record.head)
+        return repair(shown.messages) if record.head.needs_repair else list(shown.messages)
 
-    def _invoke(self, prepare: Callable[[], Hold]) -> RunResult[Any]:
-        hold = None
-        try:
-            with self._setting_up():
-                hold = prepare()
-                hold.take()
-            return invoke(hold.run)
-        finally:
-            if hold:
-                hold.release()
-            if hold is None or hold.run.result is None:
-                self._clear_up(hold)
+    def _change(self, edit: Callable[[Head, Record], Change | None]) -> None:
+        """`edit` returns None if only the head changes."""
 
-    def _clear_up(self, hold: Hold | None) -> None:
-        """The loop never began. An interrupt may have come just after a pause was claimed."""
+        def apply(head: Head) -> Change:
+            self._check_owner(head)
+            self._check_not_deleted(head)
+            if not head.exists:
+                head.owner = self._owner
+            return edit(head, record) or head.unchanged()
+
+        record = self._read()
+        record.update(apply)
+
+    def _create(self, messages: list[Message]) -> bool:
+        """Store the first messages. Returns False if there are some already, or a run is about to add some."""
+        record, messages = self._read(), upgrade(list(messages), self.id)
+
+        def edit(head: Head) -> Change | None:
+            self._check_owner(head)
+            head.owner = head.owner or self._owner
+            return None if head.count or head.run else head.rewrite(messages, 0)
+
+        return record.update(edit)
+
+    def _enqueue(self, kind: str, prompt: Prompt) -> None:
+        messages = read_prompt(prompt)
+        if not messages or any(message.role in ("assistant", "tool") for message in messages):
+            raise ValueError("Steering and follow-ups are what the user says; pass text or a user message.")
+        remark = {"id": new_id(), "kind": kind, "messages": [message_to_dict(message) for message in messages]}
+        self._change(lambda head, record: setattr(head, "queue", [*(head.queue or ()), remark]))
+
+    def _sibling(self, id: str | None, owner: str) -> Self:
+        return type(self)(self.agent, store=self._store, id=id, owner=owner)
+
+    def _follow(self, run_id: str, log_start: int) -> EventStream[OutputT] | None:
+        log = StoredLog(self._store, self.id, run_id, log_start, self.agent)
+        stream: LogStream[OutputT] = LogStream(log, is_attached=True)
+        return stream if log.open() else None
+
+    # Beginning a run. `RemoteConversation` replaces the last three.
+
+    def _plan(self, request: Request, options: RunOptions) -> tuple[Plan, Record]:
+        if (live := self._live) and live.is_active and not live.give_way():
+            raise busy_error(request)
+        record = self._read()
+        self._check_not_deleted(record.head)
+        if record.head.run:
+            raise busy_error(request)
+        if live:
+            self._known, self._live = live.lease.copy, None
+        plan = make_plan(self.agent, record, self._known, request, options)
+        self._check_owner(record.head)
+        return plan, record
+
+    def _take(self, request: Request, options: RunOptions, *, is_blocking: bool = False) -> LiveRun:
+        if live := self._live:
+            live.end_if_cancelled()  # outside the lock, since it runs listeners
         with self._lock:
-            if self._hold is hold:
-                self._hold = None
-            if not (self._hold and self._hold.is_active):
-                self._state.repair()
+            plan, record = self._plan(request, options)
+            live = self._live = LiveRun(plan, record, self._owner, self._subscribers, is_private=self._is_private)
+            try:
+                live.take(is_blocking=is_blocking)
+            except BaseException as error:
+                live.clean_up()
+                if request.resumes and isinstance(error, ConversationBusyError):
+                    raise BusyResumingError from None
+                raise
+            return live
+
+    def _invoke(self, request: Request, options: RunOptions) -> RunResult[OutputT]:
+        self._store.refuse_transaction()
+        before, live = self._live, None
+        try:
+            live = self._take(request, options, is_blocking=True)
+            return live.invoke()
+        finally:
+            # An interrupt may have come just as `_take` returned.
+            if (live := live or (self._live if self._live is not before else None)) and live.is_of_this_thread:
+                live.clean_up()
+
+    def _stream(self, request: Request, options: RunOptions) -> EventStream[OutputT]:
+        with self._lock:
+            return self._take(request, options).stream()
+
+    def _start(self, request: Request, options: RunOptions) -> EventStream[OutputT]:
+        return self._take(request, options).start()
+
+
+def _live_here(run_id: str) -> LiveRun | None:
+    holder = getattr(held.get(run_id), "holder", None)
+    return holder if isinstance(holder, LiveRun) else None
+
+
+def busy_error(request: Request) -> ConversationBusyError:
+    """What a request gets if the conversation is running."""
+    return BusyResumingError() if request.resumes else ConversationBusyError(BUSY)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from agent_sync.errors import StoredDataError, missing_extra
-from agent_sync.stores.store import MAX_ID_LENGTH, Store
+from agent_sync.stores.listing import MAX_ID_LENGTH, MAX_TITLE_LENGTH
+from agent_sync.stores.sql import Execute, SQLStore, with_names
 
 try:
     import sqlalchemy as sa
@@ -15,7 +18,7 @@ except ImportError as error:
     raise missing_extra("sqlalchemy", "SQLAlchemyStore") from error
 
 metadata = sa.MetaData()
-"""The store's two tables, for Alembic."""
+"""The store's three tables, for Alembic."""
 
 # MySQL's own types would ignore an id's case and hold only 64 kB.
 _ID = sa.String(MAX_ID_LENGTH).with_variant(mysql.VARCHAR(MAX_ID_LENGTH, collation="utf8mb4_bin"), "mysql", "mariadb")
@@ -27,6 +30,10 @@ conversations = sa.Table(
     sa.Column("id", _ID, primary_key=True),
     sa.Column("head", _TEXT, nullable=False),
     sa.Column("written_at", sa.Double, nullable=False),
+    sa.Column("owner", _ID),
+    sa.Column("title", sa.Unicode(MAX_TITLE_LENGTH)),
+    sa.Index("agent_sync_conversations_by_owner", "owner", "written_at", "id"),
+    sa.Index("agent_sync_conversations_by_time", "written_at", "id"),
 )
 messages = sa.Table(
     "agent_sync_messages",
@@ -34,23 +41,34 @@ messages = sa.Table(
     sa.Column("conversation_id", _ID, primary_key=True),
     sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("data", _TEXT, nullable=False),
+    sa.Column("words", _TEXT),
+)
+log = sa.Table(
+    "agent_sync_log",
+    metadata,
+    sa.Column("conversation_id", _ID, primary_key=True),
+    sa.Column("position", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("data", _TEXT, nullable=False),
 )
 
-# Built once: building a statement costs more than running it.
-_ONE = conversations.c.id == sa.bindparam("key")
-_OWN = messages.c.conversation_id == sa.bindparam("key")
-_HEAD = sa.select(conversations.c.head).where(_ONE)
-_ROWS = sa.select(messages.c.data).where(_OWN).order_by(messages.c.position)
-_SWAP = conversations.update().where(_ONE, conversations.c.head == sa.bindparam("old_head"))
-_TRIM = messages.delete().where(_OWN, messages.c.position >= sa.bindparam("keep"))
-_ADD = messages.insert()
+_TABLES = {"conversations": conversations, "messages": messages, "log": log}
+_ADDED_IN_VERSION_2 = {"owner", "title", "words"}
 
 
-class SQLAlchemyStore(Store):
-    """Each write is a transaction of its own, so a rollback of yours never forgets a tool that has run.
+class SQLAlchemyStore(SQLStore):
+    """Conversations in your own database.
 
-    It makes its tables if they are missing. If migrations do that, from `metadata`, pass `create_tables=False`.
+        store = SQLAlchemyStore(create_engine("postgresql+psycopg:///app", hide_parameters=True))
+
+    Args:
+        engine: Its `schema_translate_map` is honoured, so each tenant can have a schema.
+        create_tables: Whether to make the tables, or upgrade those of an earlier release. Pass False if your
+            migrations do that, from this module's `metadata`.
+
+    Each write is a transaction of its own, so a rollback of yours never forgets a tool that has run.
     """
+
+    _duplicate = sa.exc.IntegrityError
 
     def __init__(self, engine: sa.Engine, *, create_tables: bool = True) -> None:
         if not isinstance(engine, sa.Engine):
@@ -58,60 +76,81 @@ class SQLAlchemyStore(Store):
         # Under autocommit a write would not be atomic, and at a stricter level a lost race would raise.
         level = "SERIALIZABLE" if engine.dialect.name == "sqlite" else "READ COMMITTED"
         self._engine, self._writer = engine, engine.execution_options(isolation_level=level)
+        self._schema = (engine.get_execution_options().get("schema_translate_map") or {}).get(None)
+        self._statements: dict[str, sa.TextClause] = {}  # building one costs more than running it
         if create_tables:
             self._create_tables()
 
-    def head(self, id: str) -> str | None:
-        with self._engine.connect() as db:
-            head: str | None = db.scalar(_HEAD, {"key": id})
-            return head
+    @property
+    def place(self) -> Hashable:
+        return self._engine
 
-    def rows(self, id: str) -> list[str]:
-        with self._engine.connect() as db:
-            return list(db.scalars(_ROWS, {"key": id}).all())
+    def is_shared(self) -> bool:
+        # These pools give each thread a database of its own, or all threads one connection.
+        return not isinstance(self._engine.pool, sa.pool.SingletonThreadPool | sa.pool.StaticPool)
 
-    def write(self, id: str, old_head: str | None, new_head: str, keep: int, rows: Sequence[str]) -> bool:
-        head = {"head": new_head, "written_at": time.time()}
+    @contextmanager
+    def _reading(self) -> Iterator[Execute]:
+        with self._engine.connect() as db:
+            yield partial(self._execute, db)
+
+    @contextmanager
+    def _writing(self, is_durable: bool = True) -> Iterator[Execute]:
         with self._writer.begin() as db:
-            # Writing the head locks it, which orders all who change this conversation.
-            if old_head is None:
-                try:
-                    db.execute(conversations.insert(), {"id": id, **head})
-                except sa.exc.IntegrityError:
-                    db.rollback()
-                    return False
-            elif not db.execute(_SWAP, {"key": id, "old_head": old_head, **head}).rowcount:
-                return False
-            db.execute(_TRIM, {"key": id, "keep": keep})
-            if rows:
-                new = [{"conversation_id": id, "position": at, "data": row} for at, row in enumerate(rows, keep)]
-                db.execute(_ADD, new)
-        return True
+            yield partial(self._execute, db)
 
-    def ids(self) -> list[str]:
-        with self._engine.connect() as db:
-            return list(db.scalars(sa.select(conversations.c.id).order_by(conversations.c.written_at.desc())))
+    def _execute(self, db: sa.Connection, sql: str, parameters: Any) -> Any:
+        if (statement := self._statements.get(sql)) is None:
+            statement = self._statements[sql] = sa.text(with_names(sql, {"key": "id"}, self._quote))
+        return db.execute(statement, parameters)
 
-    def delete(self, id: str) -> None:
-        with self._writer.begin() as db:
-            if db.execute(conversations.delete().where(_ONE), {"key": id}).rowcount:
-                db.execute(_TRIM, {"key": id, "keep": 0})
+    def _quote(self, name: str) -> str:
+        quote = self._engine.dialect.identifier_preparer.quote_identifier
+        if name not in _TABLES:
+            return quote(name)
+        return ".".join(quote(part) for part in (self._schema, _TABLES[name].name) if part)
 
     def _create_tables(self) -> None:
-        missing = [table for table in metadata.sorted_tables if not self._has(table)]
-        for table in missing:
-            try:
-                table.create(self._engine)
-            except sa.exc.DBAPIError:
-                if not self._has(table):  # otherwise another process has just made it
-                    raise
+        """The log's table comes last, so an upgrade that was cut short is taken up again."""
+        found = {name: self._columns(table) for name, table in _TABLES.items()}
+        if found["log"]:
+            return
+        for name in ("conversations", "messages"):
+            table = _TABLES[name]
+            self._ensure(partial(self._columns, table), partial(table.create, self._engine))
+            for column in table.columns:
+                self._ensure(partial(self._has_column, column), partial(self._add_column, name, column))
+        for index in conversations.indexes:
+            self._ensure(partial(self._has_index, index), partial(index.create, self._engine))
+        if found["conversations"]:
+            self.index_old_conversations()
+        self._ensure(partial(self._columns, log), partial(log.create, self._engine))
 
-    def _has(self, table: sa.Table) -> bool:
+    def _ensure(self, exists: Callable[[], object], create: Callable[[], object]) -> None:
+        try:
+            if not exists():
+                create()
+        except sa.exc.DBAPIError:
+            if not exists():  # otherwise another process has just made it
+                raise
+
+    def _add_column(self, table: str, column: sa.Column[Any]) -> None:
+        with self._writing() as execute:
+            execute(f"ALTER TABLE [{table}] ADD [{column.name}] {column.type.compile(self._engine.dialect)}", {})
+
+    def _has_column(self, column: sa.Column[Any]) -> bool:
+        return column.name in self._columns(column.table)
+
+    def _has_index(self, index: sa.Index) -> bool:
+        return sa.inspect(self._engine).has_index(conversations.name, str(index.name), self._schema)
+
+    def _columns(self, table: sa.Table) -> set[str]:
         inspector = sa.inspect(self._engine)
-        if not inspector.has_table(table.name):
-            return False
-        if not {column["name"] for column in inspector.get_columns(table.name)} >= set(table.columns.keys()):
+        if not inspector.has_table(table.name, self._schema):
+            return set()
+        names = {column["name"] for column in inspector.get_columns(table.name, self._schema)}
+        if not names >= set(table.columns.keys()) - _ADDED_IN_VERSION_2:
             raise StoredDataError(
                 f"Cannot use the table {table.name}: it is foreign; rename it, or use another schema."
             )
-        return True
+        return names

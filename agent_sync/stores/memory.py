@@ -2,44 +2,81 @@
 
 from __future__ import annotations
 
+import builtins
+import heapq
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
 
-from agent_sync.stores.store import Store
+from agent_sync.stores.listing import ConversationInfo, Query
+from agent_sync.stores.store import Change, FullStore
 
 
-class MemoryStore(Store):
+@dataclass(slots=True)
+class _Record:
+    head: str = ""
+    rows: list[tuple[str, str]] = field(default_factory=list)
+    log: dict[int, str] = field(default_factory=dict)
+    label: tuple[str | None, str] = (None, "")
+    updated_at: datetime = field(default_factory=lambda: datetime.now(timezone.utc))
+
+
+class MemoryStore(FullStore):
     """For tests and single-process programs. It holds the same text as any other store."""
 
     def __init__(self) -> None:
-        self._heads: dict[str, str] = {}  # in the order of their last write
-        self._rows: dict[str, list[str]] = {}
+        self._records: dict[str, _Record] = {}
         self._lock = threading.RLock()
 
-    def head(self, id: str) -> str | None:
+    def heads(self, ids: Sequence[str]) -> dict[str, str]:
         with self._lock:
-            return self._heads.get(id)
+            return {id: self._records[id].head for id in ids if id in self._records}
 
-    def rows(self, id: str) -> list[str]:
+    def rows_between(self, id: str, start: int, stop: int) -> Iterable[str]:
         with self._lock:
-            return list(self._rows.get(id, ()))
+            return [row for row, _ in self._records[id].rows[start:stop]] if id in self._records else []
 
-    def write(self, id: str, old_head: str | None, new_head: str, keep: int, rows: Sequence[str]) -> bool:
+    def entries(self, id: str, start: int) -> dict[int, str]:
         with self._lock:
-            if self._heads.get(id) != old_head:
+            log = self._records[id].log if id in self._records else {}
+            return {number: entry for number, entry in log.items() if number >= start}
+
+    def commit(self, id: str, old_head: str | None, new_head: str, change: Change) -> bool:
+        with self._lock:
+            record = self._records.get(id)
+            if (record.head if record else None) != old_head:
                 return False
-            stored = self._rows.setdefault(id, [])
-            if old_head is not None:
-                del self._heads[id]
+            record = record or _Record()
+            log, first = record.log, change.log_start
+            if change.entries or first:
+                log = {number: entry for number, entry in {**log, **change.entries}.items() if number >= (first or 0)}
+            edits = [(position, (row, record.rows[position][1])) for position, row in change.edits.items()]
+            updated_at = datetime.now(timezone.utc) if change.is_news else record.updated_at
             # No call comes between the changes, so Ctrl-C cannot either.
-            stored[keep:], self._heads[id] = rows, new_head
+            record.rows[change.keep :], record.log, record.head = change.rows, log, new_head
+            record.label, record.updated_at, self._records[id] = change.label or record.label, updated_at, record
+            for position, edited in edits:
+                record.rows[position] = edited
             return True
 
-    def ids(self) -> list[str]:
+    def find(self, query: Query) -> builtins.list[ConversationInfo]:
         with self._lock:
-            return list(reversed(self._heads))
+            places = (
+                (record.updated_at, id)
+                for id, record in self._records.items()
+                if query.owner in (None, record.label[0])
+                and (query.after is None or (record.updated_at, id) < query.after)
+                and all(any(word in text for _, text in record.rows) for word in query.words)
+            )
+            return [
+                ConversationInfo(id, *self._records[id].label, at) for at, id in heapq.nlargest(query.limit, places)
+            ]
+
+    def ids(self) -> builtins.list[str]:
+        with self._lock:
+            return sorted(self._records, key=lambda id: self._records[id].updated_at, reverse=True)
 
     def delete(self, id: str) -> None:
         with self._lock:
-            self._heads.pop(id, None)
-            self._rows.pop(id, None)
+            self._records.pop(id, None)

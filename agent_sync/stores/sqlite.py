@@ -4,172 +4,141 @@ from __future__ import annotations
 
 import os
 import sqlite3
-import threading
-import time
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import stat
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime, timezone
+from functools import lru_cache, partial
+from typing import Any
 
-from agent_sync.checks import check_seconds
-from agent_sync.errors import StoredDataError
-from agent_sync.stores.store import Store
-
-T = TypeVar("T")
+from agent_sync.sqlite_file import SQLiteFile
+from agent_sync.stores.sql import Execute, SQLStore, index_old_conversations, with_names
+from agent_sync.stores.store import wait_token
 
 APPLICATION_ID = int.from_bytes(b"AgSy", "big")
-SCHEMA_VERSION = 1
 
-_CREATE = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS conversations (id TEXT PRIMARY KEY, head TEXT NOT NULL, written_at REAL NOT NULL);
-CREATE TABLE IF NOT EXISTS messages (
-    conversation_id TEXT NOT NULL, position INTEGER NOT NULL, data TEXT NOT NULL,
-    PRIMARY KEY (conversation_id, position)
-);
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {SCHEMA_VERSION};
-COMMIT;
-"""
-_IDENTIFY = "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
-_NOT_SQLITE = "it is foreign, or its header is damaged; give the store its own file"
+# The statements that lead to each version from the one before. A new file takes them all.
+_VERSIONS = [
+    [
+        "CREATE TABLE conversations (id TEXT PRIMARY KEY, head TEXT NOT NULL, written_at REAL NOT NULL)",
+        "CREATE TABLE messages (conversation_id TEXT NOT NULL, position INTEGER NOT NULL, data TEXT NOT NULL,"
+        " PRIMARY KEY (conversation_id, position))",
+    ],
+    [
+        "ALTER TABLE conversations ADD COLUMN owner TEXT",
+        "ALTER TABLE conversations ADD COLUMN title TEXT",
+        "ALTER TABLE messages ADD COLUMN words TEXT",
+        "CREATE INDEX conversations_by_owner ON conversations (owner, written_at, id) WHERE owner IS NOT NULL",
+        "CREATE INDEX conversations_by_time ON conversations (written_at, id)",
+        "CREATE TABLE log (conversation_id TEXT NOT NULL, position INTEGER NOT NULL, data TEXT NOT NULL,"
+        " PRIMARY KEY (conversation_id, position))",
+    ],
+]
+SCHEMA_VERSION = len(_VERSIONS)
 
 
-class SQLiteStore(Store):
-    """Safe across threads, processes and forks. A write is on the disk when it returns.
+class SQLiteStore(SQLStore):
+    """Conversations in one file, for any threads, processes and forks of one machine.
 
-    The file is made if it is missing. `timeout` is how long a write waits for another process's.
+        store = SQLiteStore("chats.db")
+
+    Args:
+        path: A file of the store's own on a local disk. If it is missing, it is made, for its owner's eyes only.
+        timeout: How many seconds a write waits for another process's.
+
+    A message is on the disk when its write returns. What is deleted is overwritten. A file from an earlier release
+    is upgraded when it is opened.
     """
 
+    _duplicate = sqlite3.IntegrityError
+
     def __init__(self, path: str | os.PathLike[str], *, timeout: float = 30) -> None:
-        self._lock = threading.RLock()
-        self._connection: sqlite3.Connection | None = None
-        check_seconds("timeout", timeout)
         if os.fspath(path) in ("", ":memory:"):
             raise ValueError("SQLiteStore needs the path of a file; use MemoryStore() to keep nothing on disk.")
-        self.path = os.path.abspath(path)
-        if not os.path.isdir(os.path.dirname(self.path)):
-            raise FileNotFoundError(f"The folder of {self.path} does not exist; create it first.")
-        if os.path.isdir(self.path):
-            raise IsADirectoryError(f"{self.path} is a folder; name a file in it.")
-        self._timeout = timeout
-        with _registry_lock:
-            _stores.add(self)
-        self._transact(lambda db: None)
+        old_versions: list[int] = []
+        # Reads have a connection of their own, so that they never wait behind a write.
+        self._writer, self._reader = (
+            SQLiteFile(path, APPLICATION_ID, SCHEMA_VERSION, partial(_upgrade, old_versions), timeout) for _ in range(2)
+        )
+        self.path = self._writer.path
+        if old_versions == [1]:
+            self._erase_what_version_1_exposed()
 
-    def head(self, id: str) -> str | None:
-        return next(iter(self._column("SELECT CAST(head AS TEXT) FROM conversations WHERE id = ?", id)), None)
-
-    def rows(self, id: str) -> list[str]:
-        return self._column("SELECT CAST(data AS TEXT) FROM messages WHERE conversation_id = ? ORDER BY position", id)
-
-    def write(self, id: str, old_head: str | None, new_head: str, keep: int, rows: Sequence[str]) -> bool:
-        def swap(db: sqlite3.Connection) -> bool:
-            if old_head is None:
-                sql = "INSERT OR IGNORE INTO conversations VALUES (:id, :new, :now)"
-            else:
-                sql = "UPDATE conversations SET head = :new, written_at = :now WHERE id = :id AND head = :old"
-            if not db.execute(sql, {"id": id, "old": old_head, "new": new_head, "now": time.time()}).rowcount:
-                return False
-            db.execute("DELETE FROM messages WHERE conversation_id = ? AND position >= ?", (id, keep))
-            db.executemany("INSERT INTO messages VALUES (?, ?, ?)", [(id, *row) for row in enumerate(rows, keep)])
-            return True
-
-        return self._transact(swap)
-
-    def ids(self) -> list[str]:
-        return self._column("SELECT id FROM conversations ORDER BY written_at DESC")
+    @property
+    def place(self) -> Hashable:
+        return self.path
 
     def delete(self, id: str) -> None:
-        def remove(db: sqlite3.Connection) -> None:
-            db.execute("DELETE FROM conversations WHERE id = ?", (id,))
-            db.execute("DELETE FROM messages WHERE conversation_id = ?", (id,))
-
-        self._transact(remove)
+        super().delete(id)
+        with self._writer.connection(wait_token.get()) as db:
+            self._writer.clear_log(db, wait_token.get())
 
     def close(self) -> None:
         """Close the file. The next use opens it again."""
-        with self._lock:
-            connection, self._connection = self._connection, None
-            if connection is not None:
-                connection.close()
-
-    __del__ = close
+        self._reader.close()
+        self._writer.close()
 
     def __repr__(self) -> str:
         return f"SQLiteStore({self.path!r})"
 
-    def _column(self, sql: str, *parameters: object) -> list[Any]:
-        return self._transact(lambda db: [value for (value,) in db.execute(sql, parameters).fetchall()])
+    @contextmanager
+    def _reading(self) -> Iterator[Execute]:
+        with self._reader.connection(wait_token.get()) as db:
+            yield partial(self._query, db)
 
-    def _transact(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        with self._lock:
-            try:
-                db = self._connection = self._connection or self._connect()
-                if db.in_transaction:  # a signal handler or a finalizer, which would commit half of that write
-                    raise RuntimeError("A SQLiteStore cannot be used from code that interrupted its own write.")
-                with db:
-                    return work(db)
-            except sqlite3.DatabaseError as error:
-                if "not a database" in str(error):
-                    raise self._refusal(_NOT_SQLITE) from error
-                if type(error) is sqlite3.DatabaseError or str(error).startswith(("no such", "Could not decode")):
-                    raise self._refusal("it is damaged; restore it from a backup") from error
-                raise
-
-    def _refusal(self, why: str) -> StoredDataError:
-        return StoredDataError(f"Cannot open {self.path}: {why}.")
-
-    def _connect(self) -> sqlite3.Connection:
-        db = sqlite3.connect(self.path, timeout=self._timeout, isolation_level="IMMEDIATE", check_same_thread=False)
+    def _query(self, db: sqlite3.Connection, sql: str, parameters: Any) -> sqlite3.Cursor:
         try:
-            application_id, version, tables = db.execute(_IDENTIFY).fetchone()
-            if (application_id, version, tables) == (0, 0, 0):
-                if os.path.getsize(self.path) == 1:  # which SQLite takes for empty, and would overwrite
-                    raise self._refusal(_NOT_SQLITE)
-                db.executescript(_CREATE)
-            elif application_id != APPLICATION_ID:
-                raise self._refusal("it is a foreign database; give the store its own file")
-            elif version > SCHEMA_VERSION:
-                raise self._refusal(f"format version {version} is newer than {SCHEMA_VERSION}; upgrade agent-sync-sdk")
-            _use_write_ahead_log(db, until=time.monotonic() + self._timeout)
-            db.execute("PRAGMA synchronous = FULL")
-        except BaseException:
-            db.close()
-            raise
-        return db
-
-
-def _use_write_ahead_log(db: sqlite3.Connection, until: float) -> None:
-    """This one statement ignores the busy timeout, and fails while another process opens the same new file."""
-    while True:
-        try:
-            db.execute("PRAGMA journal_mode = WAL")
-            return
+            return _execute(db, sql, parameters)
         except sqlite3.OperationalError as error:
-            if "locked" not in str(error) or time.monotonic() >= until:
+            if "locked" not in str(error):
                 raise
-            time.sleep(0.005)
+        # Another process is recovering or removing the write-ahead log.
+        self._reader.execute_when_free(db, "PRAGMA user_version", wait_token.get())
+        return _execute(db, sql, parameters)
+
+    @contextmanager
+    def _writing(self, is_durable: bool = True) -> Iterator[Execute]:
+        token = wait_token.get()
+        with self._writer.connection(token) as db:
+            try:
+                if not is_durable:
+                    db.execute("PRAGMA synchronous = NORMAL")
+                with db:
+                    self._writer.execute_when_free(db, "BEGIN IMMEDIATE", token)
+                    yield partial(_execute, db)
+            finally:
+                if not is_durable:
+                    db.execute("PRAGMA synchronous = FULL")
+
+    def _erase_what_version_1_exposed(self) -> None:
+        """It left deleted text in the file, and the file open to all."""
+        for path in (self.path, f"{self.path}-wal", f"{self.path}-shm"):
+            with suppress(OSError):
+                _hide_from_others(path)
+        with self._writer.connection(token := wait_token.get()) as db:
+            self._writer.execute_when_free(db, "VACUUM", token)
+            self._writer.clear_log(db, token)
 
 
-# A connection that crosses a fork can corrupt the file even if unused, as the child believes that it holds its locks.
-_stores: weakref.WeakSet[SQLiteStore] = weakref.WeakSet()
-_registry_lock = threading.RLock()
-_held: list[SQLiteStore] = []
+def _upgrade(old_versions: list[int], db: sqlite3.Connection, version: int) -> None:
+    for statements in _VERSIONS[version:]:
+        for statement in statements:
+            db.execute(statement)
+    index_old_conversations(partial(_execute, db), lambda time: datetime.fromtimestamp(time, timezone.utc).timestamp())
+    old_versions.append(version)
 
 
-def _close_for_fork() -> None:
-    _registry_lock.acquire()
-    for store in list(_stores):
-        store._lock.acquire()
-        _held.append(store)
-        store.close()
+def _execute(db: sqlite3.Connection, sql: str, parameters: Any) -> sqlite3.Cursor:
+    return (db.executemany if type(parameters) is list else db.execute)(_named(sql), parameters)
 
 
-def _release_after_fork() -> None:
-    while _held:
-        _held.pop()._lock.release()
-    _registry_lock.release()
+@lru_cache(256)
+def _named(sql: str) -> str:
+    return with_names(sql, {"key": "id"}, str)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_close_for_fork, after_in_parent=_release_after_fork, after_in_child=_release_after_fork)
+def _hide_from_others(path: str) -> None:
+    """Those who may only read the file lose that. Whoever may write it was given that on purpose."""
+    mode = stat.S_IMODE(os.stat(path).st_mode)
+    shared = (0o070 if mode & stat.S_IWGRP else 0) | (0o007 if mode & stat.S_IWOTH else 0)
+    os.chmod(path, mode & (0o700 | shared))

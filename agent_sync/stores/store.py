@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import builtins
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
-MAX_ID_LENGTH = 255
+from agent_sync.cancellation.token import CancellationToken
+from agent_sync.stores.listing import ANYONE, ConversationInfo, Query
+from agent_sync.stores.listing import MAX_ID_LENGTH as MAX_ID_LENGTH
+
+MAX_ROWS = 2**31 - 1
 
 
 @runtime_checkable
@@ -32,3 +41,192 @@ class Store(Protocol):
 
     def delete(self, id: str) -> None:
         """Remove the conversation's head and rows, if there are any."""
+
+
+wait_token: ContextVar[CancellationToken] = ContextVar("agent_sync_wait_token", default=CancellationToken())  # noqa: B039
+"""A store that waits for a lock calls this token's `raise_if_cancelled` meanwhile."""
+
+
+@contextmanager
+def waits_end_with(token: CancellationToken) -> Iterator[None]:
+    """Set `wait_token` for a block."""
+    outer = wait_token.get()
+    try:
+        wait_token.set(token)
+        yield
+    finally:
+        wait_token.set(outer)
+
+
+@dataclass(slots=True)
+class Change:
+    """All that one `FullStore.commit` does beside setting the head."""
+
+    keep: int
+    """How many rows stay. `rows` follow them."""
+    drops: bool = False
+    """Whether there are rows after the first `keep`, which must go."""
+    rows: Sequence[tuple[str, str]] = ()
+    """Each new row, with the text in which `list` looks for words."""
+    edits: Mapping[int, str] = field(default_factory=dict)
+    """Rows that change in place, by position."""
+    entries: Mapping[int, str] = field(default_factory=dict)
+    """New entries of the run log, by number."""
+    log_start: int | None = None
+    """If set, the entries with lower numbers go."""
+    label: tuple[str | None, str] | None = None
+    """The owner and the title, if either has changed."""
+    is_news: bool = False
+    """Whether the conversation moves to the top of the list."""
+    is_durable: bool = True
+    """False for a change that a power cut may undo, such as the renewal of a lease."""
+
+
+class FullStore(ABC):
+    """A store that also lists conversations, and keeps a log of each one's run. All the built-in stores are such.
+
+    A subclass that overrides `head`, `rows` or `write` is used through the five methods of `Store` alone, so that
+    nothing bypasses it.
+    """
+
+    @abstractmethod
+    def heads(self, ids: Sequence[str]) -> dict[str, str]:
+        """The heads of those of `ids` that exist."""
+
+    @abstractmethod
+    def rows_between(self, id: str, start: int, stop: int) -> Iterable[str]:
+        """The rows from position `start` up to `stop`, in order."""
+
+    @abstractmethod
+    def entries(self, id: str, start: int) -> dict[int, str]:
+        """The entries of the run log from number `start`, in order."""
+
+    @abstractmethod
+    def commit(self, id: str, old_head: str | None, new_head: str, change: Change) -> bool:
+        """As `Store.write`: one atomic step, which is taken only if the head is `old_head`."""
+
+    @abstractmethod
+    def find(self, query: Query) -> builtins.list[ConversationInfo]:
+        """What `list` returns, once its arguments have been checked."""
+
+    @abstractmethod
+    def ids(self) -> builtins.list[str]:
+        """Every conversation's id, the most recently written first."""
+
+    @abstractmethod
+    def delete(self, id: str) -> None:
+        """Remove all that is kept of the conversation. A run that it has fails."""
+
+    def list(
+        self,
+        owner: str = ANYONE,
+        *,
+        limit: int = 50,
+        after: ConversationInfo | str | None = None,
+        containing: str | None = None,
+    ) -> builtins.list[ConversationInfo]:
+        """One page of conversations, the one with the newest message first.
+
+            page = store.list(str(user.pk), containing="invoice")
+            next_page = store.list(str(user.pk), containing="invoice", after=page[-1])
+
+        Args:
+            owner: Whose conversations. Leave it out for everyone's; `None` and `""` are a `ValueError`.
+            limit: The most entries to return.
+            after: The last entry of the previous page, or its `cursor`.
+            containing: Words that must each be in some user's or assistant's message, in any letter case.
+        """
+        return self.find(Query.parse(owner, limit, after, containing))
+
+    def head(self, id: str) -> str | None:
+        return self.heads([id]).get(id)
+
+    def rows(self, id: str) -> builtins.list[str]:
+        return [*self.rows_between(id, 0, MAX_ROWS)]
+
+    def write(self, id: str, old_head: str | None, new_head: str, keep: int, rows: Sequence[str]) -> bool:
+        return self.commit(id, old_head, new_head, Change(keep, True, [(row, "") for row in rows], is_news=True))
+
+    # The rest is for stores whose connections belong to threads, as Django's do.
+
+    @property
+    def place(self) -> Hashable:
+        """Equal for store objects that reach the same data, so that one thread can watch over all their runs."""
+        return id(self)
+
+    def is_shared(self) -> bool:
+        """Whether other threads will see what this one writes. Inside a test's transaction they never do."""
+        return True
+
+    def refuse_transaction(self) -> None:  # noqa: B027
+        """Raise if a rollback of the caller's could undo what this thread writes."""
+
+    def after_commit(self, function: Callable[[], object]) -> None:
+        """Call `function` once this thread's writes are committed."""
+        function()
+
+    def leave_thread(self) -> None:  # noqa: B027
+        """Close what was opened for this thread."""
+
+
+class BasicStore(FullStore):
+    """Makes the five methods of a `Store` serve runs. The run log goes in the head, one entry to a line."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        if isinstance(store, FullStore):
+            for name in ("is_shared", "refuse_transaction", "after_commit", "leave_thread"):
+                setattr(self, name, getattr(store, name))
+
+    @property
+    def place(self) -> Hashable:
+        return id(self._store)
+
+    def heads(self, ids: Sequence[str]) -> dict[str, str]:
+        return {id: head for id in ids if (head := self._read(id)[1]) is not None}
+
+    def rows_between(self, id: str, start: int, stop: int) -> Iterable[str]:
+        return self._store.rows(id)[start:stop]
+
+    def entries(self, id: str, start: int) -> dict[int, str]:
+        return {number: entry for number, entry in self._read(id)[2].items() if number >= start}
+
+    def commit(self, id: str, old_head: str | None, new_head: str, change: Change) -> bool:
+        whole, head, log = self._read(id)
+        if head != old_head:
+            return False
+        keep, rows = min([change.keep, *change.edits]), [row for row, _ in change.rows]
+        if change.edits:
+            stored = enumerate(self.rows_between(id, keep, change.keep), keep)
+            rows[:0] = [change.edits.get(position, row) for position, row in stored]
+        log.update(change.entries)
+        lines = [f"{number} {entry}" for number, entry in log.items() if number >= (change.log_start or 0)]
+        return self._store.write(id, whole, "\n".join([new_head, *lines]), keep, rows)
+
+    def find(self, query: Query) -> builtins.list[ConversationInfo]:
+        raise NotImplementedError("A store with only the five methods of Store cannot list; subclass FullStore.")
+
+    def ids(self) -> builtins.list[str]:
+        return self._store.ids()
+
+    def delete(self, id: str) -> None:
+        self._store.delete(id)
+
+    def _read(self, id: str) -> tuple[str | None, str | None, dict[int, str]]:
+        if (whole := self._store.head(id)) is None:
+            return None, None, {}
+        head, *lines = whole.split("\n")
+        return whole, head, {int(number): entry for number, _, entry in (line.partition(" ") for line in lines)}
+
+
+def as_full(store: Store) -> FullStore:
+    """The store itself if it can be used whole, else an adapter."""
+    kind = type(store)
+    if isinstance(store, FullStore) and (kind.head, kind.rows, kind.write) == _UNCHANGED:
+        return store
+    if not isinstance(store, Store) or isinstance(store, type):
+        raise TypeError(f"store must be a store, such as MemoryStore() or SQLiteStore(path), not {store!r:.60}.")
+    return BasicStore(store)
+
+
+_UNCHANGED: object = FullStore.head, FullStore.rows, FullStore.write

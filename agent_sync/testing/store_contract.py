@@ -16,14 +16,17 @@ from typing import TypeVar
 
 import pytest
 
-from agent_sync.errors import ConversationConflictError
+from agent_sync.agent import Agent
+from agent_sync.conversation import Conversation
+from agent_sync.conversation.record import Head, Record
 from agent_sync.messages import AssistantMessage, CustomMessage, Message, ToolCall, ToolResultMessage, UserMessage
-from agent_sync.stores.store import MAX_ID_LENGTH, Store
-from agent_sync.stores.transcript import StoredTranscript
+from agent_sync.stores.store import MAX_ID_LENGTH, Store, as_full
+from agent_sync.testing.model import ScriptedModel
 
 T = TypeVar("T")
 
 _RIVALS = 6
+_AGENT = Agent(ScriptedModel())
 
 
 class StoreContract:
@@ -70,19 +73,17 @@ class StoreContract:
         assert (store.head("c"), store.rows("c"), store.ids(), store.rows("d")) == (None, [], ["d"], ["b"])
         assert store.write("c", None, "new", 0, ["y"]) and store.rows("c") == ["y"]
 
-    def test_messages_and_a_pause_come_back_exactly(self, store: Store) -> None:
+    def test_messages_and_a_long_head_come_back_exactly(self, store: Store) -> None:
         messages: list[Message] = [
             UserMessage(text="nul \0, half an emoji \ud83d, 漢字 and \\ '\""),
             AssistantMessage(tool_calls=(ToolCall(id="1", name="f", arguments={"n": 2**70}),), replay={"s": "x"}),
             ToolResultMessage(tool_call_id="1", text="x" * 2_000_000),
             CustomMessage(kind="plan", data=[{"done": None}]),
         ]
-        pause = {"saved": "y" * 100_000}
-        writer = StoredTranscript(store, "c")
-        writer.write(messages, 0, pause)
-        assert StoredTranscript(store, "c").read() == (messages, pause)
-        writer.write(messages, len(messages), None)
-        assert StoredTranscript(store, "c").read() == (messages, None)
+        chat = Conversation(_AGENT, messages=messages, store=store, id="c")
+        chat.follow_up("y" * 100_000)  # which makes the head long
+        again = Conversation(_AGENT, store=store, id="c")
+        assert (again.messages, again.queued) == (messages, chat.queued)
 
     @pytest.mark.parametrize("old_head", [None, "one"])
     def test_of_rival_writes_exactly_one_passes(self, store: Store, old_head: str | None) -> None:
@@ -103,14 +104,12 @@ class StoreContract:
 
     def test_a_reader_never_sees_half_a_write(self, store: Store) -> None:
         def rewrite(name: str) -> None:
-            copy = StoredTranscript(store, "c")
             for number in range(15):
-                messages, _ = copy.read()
-                assert len({message.text for message in messages}) <= 1
-                try:
-                    copy.write([UserMessage(text=f"{name}{number}")] * (1 + number % 3), 0, None)
-                except ConversationConflictError:
-                    continue
+                record = Record(as_full(store), "c")
+                record.read()
+                assert len({message.text for message in record.messages().messages}) <= 1
+                messages = [UserMessage(text=f"{name}{number}")] * (1 + number % 3)
+                record.update(partial(Head.rewrite, messages=messages, keep=0))
 
         self._at_once(*(partial(rewrite, name) for name in "abc"))
 

@@ -14,7 +14,6 @@ from statistics import median
 from time import perf_counter, process_time
 
 from agent_sync import Agent, Conversation, Tracing, create_provider
-from agent_sync.conversation.state import State
 from agent_sync.plugins.trace_sinks import JsonLinesSink
 from agent_sync.testing import ScriptedModel, ScriptedServer, call
 from tests.benchmarks.clients.our_stores import NAMES, make_store
@@ -43,32 +42,30 @@ def timed(job, clock=perf_counter, times=1):
     return sample
 
 
-class TimedState(State):
-    """Adds up all that a turn spends on its store: the check for staleness, encoding, and the writes."""
-
-    seconds = 0
-
-    def check(self):
-        self.seconds += timed(super().check)()
-
-    def update(self, *arguments):
-        update = super().update
-        self.seconds += timed(lambda: update(*arguments))()
-
-
 def our_save(store, length):
-    agent = Agent(ScriptedModel(lambda request: TEXT))
+    """The time that a turn spends inside its store."""
+    agent, spent = Agent(ScriptedModel(lambda request: TEXT)), []
     chat = Conversation(agent, messages=history(length), store=store)
-    state, opening = chat._state, chat.messages
-    state.__class__ = TimedState
+    head = store.head(chat.id)
+
+    def timing(method):
+        def call(*arguments):
+            began = perf_counter()
+            try:
+                return method(*arguments)
+            finally:
+                spent.append(perf_counter() - began)
+
+        return call
 
     def sample():
-        state.seconds = 0
+        spent.clear()
+        store.heads, store.commit = timing(store.heads), timing(store.commit)
         chat.prompt(TEXT)
-        spent = state.seconds
-        state.update(opening, length)  # back to the length that is being measured
+        del store.heads, store.commit
+        store.write(chat.id, store.head(chat.id), head, length, [])  # back to the length that is being measured
         agent.model.requests.clear()
-        return spent
+        return sum(spent)
 
     return sample
 

@@ -83,16 +83,19 @@ def test_of_many_approves_at_once_one_runs_the_tool(open_chat, tools, ran, appro
         resume(open_chat(tools=tools), approval)
 
 
-def test_while_an_approved_tool_runs_the_store_says_that_its_outcome_is_unknown(server, open_chat):
+def test_while_an_approved_tool_runs_another_approval_is_a_conflict(server, open_chat):
     @tool(needs_approval=True)
     def refund() -> str:
-        seen.append(open_chat())
+        other = open_chat(tools=[refund])
+        assert other.is_running and not other.pending and texts(other.messages) == ["Go", ""]
+        with pytest.raises(ConversationConflictError, match="someone has resumed"):
+            other.resume(decisions)
         return "refunded"
 
     server.script(call("refund"), "Done")
-    chat, seen = open_chat(tools=[refund]), []
-    chat.resume({chat.prompt("Go").pending[0].id: True})
-    assert seen[0].messages[-1].text.startswith("Outcome unknown") and not seen[0].pending
+    chat = open_chat(tools=[refund])
+    decisions = {chat.prompt("Go").pending[0].id: True}
+    assert texts(chat.resume(decisions).messages) == ["Go", "", "refunded", "Done"]
 
 
 def test_a_wrong_decision_leaves_the_pause(open_chat, tools, ran, approval):
@@ -186,7 +189,7 @@ def test_an_interrupt_before_the_resumed_run_begins_leaves_the_pause(monkeypatch
     chat = Conversation(agent, store=(store := MemoryStore()))
     decisions = {chat.prompt("Go").pending[0].id: True}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("agent_sync.conversation.hold.Hold.take", raises(KeyboardInterrupt()))
+        patch.setattr("agent_sync.conversation.live_run.LiveRun.invoke", raises(KeyboardInterrupt()))
         chat.resume(decisions)
     assert chat.pending and not chat.is_running
     assert chat.prompt("Hi").messages == Conversation(agent, store=store, id=chat.id).messages

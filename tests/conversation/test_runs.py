@@ -135,7 +135,7 @@ def test_of_twenty_threads_on_one_conversation_one_runs(server, open_chat):
     with ThreadPoolExecutor(20) as pool:
         (run,) = filter(None, pool.map(ask, range(20)))
     server.wait_for_request()
-    for refused in (chat.retry, chat.reload, chat.stream, lambda: chat.resume({})):
+    for refused in (chat.retry, chat.stream, lambda: chat.resume({})):
         with pytest.raises(ConversationBusyError):
             refused()
     run.close()
@@ -194,7 +194,8 @@ def test_a_stream_that_was_never_used_gives_way_and_then_fails(server, open_chat
     chat, heard = open_chat(), []
     chat.stream("dropped")
     held = chat.stream("held")
-    assert not chat.is_running and chat.wait_for_idle(0)
+    with pytest.raises(ConversationBusyError):
+        open_chat().prompt("From another request")
     chat.prompt("2")
     chat.subscribe(heard.append)
     assert isinstance(held.result().error, ConversationBusyError) and not heard

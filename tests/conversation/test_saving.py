@@ -4,39 +4,34 @@ import sys
 
 import pytest
 
-from agent_sync import Agent, Conversation, ConversationConflictError, CustomMessage, MemoryStore, RunError
+from agent_sync import (
+    Agent,
+    Conversation,
+    ConversationConflictError,
+    CustomMessage,
+    MemoryStore,
+    RunError,
+    deny_pattern,
+    input_guardrail,
+)
 from agent_sync.testing import ScriptedModel, call, say
 from agent_sync.testing.invariants import check_run
 from tests.conversation.support import FaultyStore, texts
 
 
-def test_a_stale_copy_is_refused_before_any_request_until_it_reloads(server, open_chat):
-    server.script("One", "Two")
+def test_every_copy_goes_on_from_what_the_others_have_said(server, open_chat):
+    server.script("One", "Two", "Three")
     first, second = open_chat(), open_chat()
     first.prompt("1")
-    for attempt in (second.prompt, second.stream, second.start):
-        with pytest.raises(ConversationConflictError, match="reload"):
-            attempt("2")
-    second.reload()
     second.prompt("2")
-    assert texts(open_chat().messages) == ["1", "One", "2", "Two"] and len(server.requests) == 2
+    assert texts(first.prompt("3").messages) == texts(second.messages) == ["1", "One", "2", "Two", "3", "Three"]
 
 
-def test_a_run_that_is_overtaken_fails_and_runs_no_tool(server, open_chat):
-    def overtake(request):
-        Conversation(Agent(ScriptedModel("Two")), store=store, id="c").prompt("2")
-        return call("pay")
-
-    def pay() -> str:
-        raise SystemExit("It ran.")
-
-    server.script(overtake)
-    store = FaultyStore()
-    chat = open_chat(store, tools=[pay])
-    with pytest.raises(RunError) as caught:
-        chat.prompt("1")
-    assert isinstance(caught.value.__cause__, ConversationConflictError)
-    assert texts(open_chat(store).messages) == ["1", "2", "Two"] and texts(chat.messages) == ["1"]
+def test_a_refused_first_prompt_leaves_no_conversation(open_chat, store):
+    chat = open_chat(guardrails=[input_guardrail(deny_pattern("secret"))])
+    assert chat.prompt("A secret").status == "blocked" and store.ids() == []
+    chat.stream("Never read")
+    assert not chat.is_running and store.ids() == []
 
 
 def test_a_deleted_conversation_is_not_revived_or_confused_with_its_successor(server, open_chat, store):
@@ -48,13 +43,15 @@ def test_a_deleted_conversation_is_not_revived_or_confused_with_its_successor(se
         chat.prompt("Late")
     assert store.ids() == []
     open_chat().prompt("Same")
-    with pytest.raises(ConversationConflictError):
+    with pytest.raises(ConversationConflictError, match="reload"):
         chat.prompt("Late")
+    chat.reload()
+    assert texts(chat.prompt("Late").messages) == ["Same", "Reply", "Late", "Reply"]
 
 
 @pytest.mark.parametrize("lands", [False, True])
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
-@pytest.mark.parametrize("number", [1, 2, 3, 4])
+@pytest.mark.parametrize("number", [2, 3, 4, 5, 6])
 def test_a_store_that_raises_once_ends_the_run_and_loses_nothing(server, open_chat, number, error, lands):
     def look() -> str:
         ran.append(1)
@@ -68,12 +65,12 @@ def test_a_store_that_raises_once_ends_the_run_and_loses_nothing(server, open_ch
     assert store.error in (caught.value, caught.value.__cause__)
     check_run(events, events[-1].result)
     assert open_chat(store).messages == chat.messages == events[-1].result.messages
-    assert len(ran) == (number > 2)  # a tool starts only once its call is stored
+    assert len(ran) == (number > 3)  # a tool starts only once its call is stored
 
 
 def test_what_a_broken_store_missed_goes_with_its_next_write(server, open_chat):
     server.script("One", "Two")
-    store = FaultyStore(failing=range(2, 100))
+    store = FaultyStore(failing=range(3, 10_000))
     chat = open_chat(store)
     assert chat.start("1").result().error is store.error and texts(open_chat(store).messages) == ["1"]
     store.failing = ()
@@ -89,7 +86,7 @@ def test_a_cut_text_that_cannot_be_saved_makes_the_run_an_error(server, open_cha
     with pytest.raises(RunError) as caught:
         for _ in run.iter_text():
             if fault == "failure":
-                store.failing = range(100)
+                store.failing = range(10_000)
             else:
                 store.delete("c")
             run.cancel()
@@ -100,10 +97,11 @@ def test_a_cut_text_that_cannot_be_saved_makes_the_run_an_error(server, open_cha
 def test_a_turn_writes_only_its_own_messages_and_reads_none():
     history = [{"role": role, "content": "old"} for role in ("user", "assistant") * 2500]
     store = FaultyStore()
-    chat = Conversation(Agent(ScriptedModel("Hello")), messages=history, store=store)
+    chat = Conversation(Agent(ScriptedModel("Hello", "Hello")), messages=history, store=store)
+    chat.prompt("Hi")
     store.rows = None
     chat.prompt("Hi")
-    assert [len(rows) for rows in store.writes] == [5000, 1, 1]
+    assert [len(rows) for rows in store.writes] == [5000, 1, 1, 1, 1]
 
 
 def test_opening_messages_begin_a_conversation_and_never_replace_one(store):
@@ -118,7 +116,7 @@ def test_opening_messages_begin_a_conversation_and_never_replace_one(store):
 def test_two_requests_may_begin_the_same_conversation_at_once():
     class Overtaken(FaultyStore):
         def write(self, id, old_head, new_head, keep, rows):
-            super().write(id, old_head, new_head.replace('"revision":"', '"revision":"other'), keep, rows)
+            super().write(id, old_head, new_head.replace('"serial":"', '"serial":"other'), keep, rows)
             return super().write(id, old_head, new_head, keep, rows)
 
     opening = [{"role": "system", "content": "Be brief."}]
@@ -180,32 +178,16 @@ def test_unusual_data_is_opened_as_it_was_saved(data):
     assert Conversation(agent, store=store, id="one").messages == messages
 
 
-def opened_during(write, store, agent):
-    """A copy of the conversation "c", with `write` landing between the reads of its head and of its rows."""
+@pytest.mark.parametrize("first", ["Whole", say("Cut", end="drop")], ids=["added to", "replaced"])
+def test_a_write_that_lands_while_messages_are_read_is_not_taken_for_damage(first):
+    store, agent = MemoryStore(), Agent(ScriptedModel(first, "Second"))
+    writer, reader = (Conversation(agent, store=store, id="c") for _ in range(2))
+    writer.stream("1").result()
 
-    def rows(id):
-        del store.rows
-        write()
-        return store.rows(id)
+    def rows_between(*arguments):
+        del store.rows_between
+        writer.prompt("2" if first == "Whole" else None)
+        return store.rows_between(*arguments)
 
-    store.rows = rows
-    return Conversation(agent, store=store, id="c")
-
-
-def test_a_write_that_lands_while_a_conversation_opens_is_not_taken_for_damage():
-    store, agent = MemoryStore(), Agent(ScriptedModel("One", "Two", "Three"))
-    writer = Conversation(agent, store=store, id="c")
-    writer.prompt("1")
-    reader = opened_during(lambda: writer.prompt("2"), store, agent)
-    assert texts(reader.prompt("3").messages) == ["1", "One", "2", "Two", "3", "Three"]
-
-
-def test_an_answer_replaced_while_a_conversation_opens_is_never_overwritten():
-    store, agent = MemoryStore(), Agent(ScriptedModel(say("Cut", end="drop"), "Whole"))
-    writer = Conversation(agent, store=store, id="c")
-    with pytest.raises(RunError):
-        writer.prompt("1")
-    reader = opened_during(writer.retry, store, agent)
-    assert texts(reader.messages) == ["1", "Whole"]
-    with pytest.raises(ConversationConflictError):
-        reader.prompt("2")
+    store.rows_between = rows_between
+    assert reader.messages == writer.messages and reader.messages[-1].text == "Second"

@@ -61,17 +61,16 @@ class Walk:
         assert all(f"did {number}" in reported for number in self.ran)
 
     def attempt(self, chat, action):
-        is_stale = (chat.messages, chat.pending) != (self.messages, self.pending)
         events = []
         try:
             self.run(chat, action, events)
         except ConversationConflictError:
-            assert not events and (is_stale or self.pending or action == "resume")  # a resume may have been tried
+            assert not events and action == "resume" and not self.pending
             return
         except ValueError:
             assert action == "retry" and not events
             return
-        assert not is_stale and chat.wait_for_idle(5)
+        assert chat.wait_for_idle(5)
         result = events[-1].result
         check_run(events, result)
         self.statuses[result.status] += 1

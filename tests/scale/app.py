@@ -21,6 +21,8 @@ from agent_sync import (
     ToolContext,
     create_provider,
     create_smart_agent,
+    deny_pattern,
+    input_guardrail,
     output_guardrail,
     tool,
 )
@@ -121,6 +123,7 @@ def build(broker_url, redis_url, database, **options):
                 guardrails=[output_guardrail(lambda text, run: None)],
             )
         ),
+        strict=remote(Agent(model, name="strict", guardrails=[input_guardrail(deny_pattern("secret"))], **shared)),
         soft=remote(Agent(model, name="soft", **shared), soft_time_limit=1),
         hard=remote(Agent(model, name="hard", **shared), time_limit=1),
     )

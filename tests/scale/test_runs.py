@@ -177,3 +177,48 @@ def test_a_browser_that_reconnects_to_another_process_misses_and_repeats_nothing
     rest = b"".join(sse(run, environ={"HTTP_LAST_EVENT_ID": last_id}, cancel_on_disconnect=False)).decode()
     data = [json.loads(line[5:]) for line in (first + rest).splitlines() if line.startswith("data:")]
     assert [each.get("text") or each["status"] for each in data] == ["a", "b", "c", "d", "completed"]
+
+
+def begin(cluster, kind, desk):
+    """A run, and the way for another process to attach to it."""
+    other = cluster.client().clerk
+    if kind == "plain":
+        run = cluster.clerk.start("Go", context=desk)
+        return run, lambda: other.attach(run.run_id)
+    return cluster.clerk.conversation(desk["folder"]).start("Go", context=desk), other.conversation(
+        desk["folder"]
+    ).attach
+
+
+@pytest.mark.parametrize("kind", ["plain", "conversation"])
+def test_an_attached_stream_can_stop_the_run_after_its_turn(cluster, server, desk, kind):
+    server.script(say(calls=[("hold", {}), ("charge", {})]), "Never asked for.")
+    run, attach = begin(cluster, kind, desk)
+    desk.wait_for("holding")
+    attach().stop_after_turn()
+    desk.open()
+    assert (read_to_end(run).status, desk.lines(), len(server.requests)) == ("cancelled", ["hold", "charge"], 1)
+
+
+@pytest.mark.parametrize("kind", ["plain", "conversation"])
+def test_a_run_goes_on_while_it_has_a_reader_and_for_the_grace_of_the_last(cluster, server, desk, kind):
+    server.script(say("Hel", end="stall"))
+    run, attach = begin(cluster, kind, desk)
+    read_until(run, "message_update")
+    attach().close()
+    run.leave(0.5)
+    reloaded = attach()
+    assert not server.requests[0].hung_up.wait(0.8)
+    reloaded.leave(0.1)
+    assert server.requests[0].hung_up.wait(PATIENCE) and run.result(PATIENCE).cancelled.reason == "disconnected"
+
+
+def test_a_pause_outlasts_a_blocked_answer(cluster, server, desk):
+    server.script(call("refund", cents=5), "Done.")
+    paused = read_to_end(cluster.strict.start("Refund", context=desk))
+    (pending,) = paused.pending
+    blocked = read_to_end(cluster.strict.resume(paused.checkpoint, {pending.id: Deny("A secret")}, context=desk))
+    assert (blocked.status, blocked.pending) == ("blocked", paused.pending)
+    assert read_to_end(cluster.strict.resume(blocked.checkpoint, {pending.id: True}, context=desk)).content == "Done."
+    with pytest.raises(AlreadyResumedError):
+        cluster.strict.resume(paused.checkpoint, {pending.id: True}, context=desk)

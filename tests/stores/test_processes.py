@@ -4,7 +4,7 @@ import random
 import time
 from contextlib import suppress
 
-from agent_sync import Agent, Conversation, ConversationConflictError, RunError, tool
+from agent_sync import Agent, Conversation, ConversationBusyError, ConversationConflictError, tool
 from agent_sync.history.repair import repair
 from agent_sync.testing import ScriptedModel, call, say
 
@@ -109,8 +109,7 @@ def test_sixteen_processes_never_interleave_or_lose_a_turn(open_store, forking, 
             name = f"{number}.{attempt}"
             try:
                 Conversation(agent, store=store, id="c").prompt(name)
-            except (ConversationConflictError, RunError) as error:
-                assert isinstance(error.__cause__ or error, ConversationConflictError)
+            except ConversationBusyError:
                 time.sleep(dice.uniform(0, 0.01 * 2 ** min(attempt, 9)))
             else:
                 return append_line(tmp_path / "completed", name)
@@ -122,10 +121,10 @@ def test_sixteen_processes_never_interleave_or_lose_a_turn(open_store, forking, 
         if message.role == "user":
             name = message.text
         said = message.tool_calls[0].arguments["text"] if getattr(message, "tool_calls", ()) else message.text
-        assert said == name or said.startswith("Outcome unknown")
+        assert said == name
         turns.setdefault(name, []).append(message.role)
     whole = ["user", "assistant", "tool", "assistant"]
-    assert all(roles == whole[: len(roles)] for roles in turns.values())
+    assert all(roles == whole for roles in turns.values())
     assert [turns[name] for name in read_lines(tmp_path / "completed")] == [whole] * 16
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_sync import Agent, Conversation, SQLiteStore, StoredDataError, tool
+from agent_sync import Agent, AgentSyncError, Conversation, SQLiteStore, StoredDataError, tool
 from agent_sync.testing import ScriptedModel
 
 
@@ -44,14 +44,14 @@ def test_the_first_format_still_opens_and_resumes(path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ("PRAGMA user_version = 2", "version 2 is newer"),
+        ("PRAGMA user_version = 3", "version 3 is newer"),
         ("PRAGMA application_id = 0; PRAGMA journal_mode = DELETE", "foreign"),
         ("DROP TABLE messages", "damaged"),
         ("""UPDATE conversations SET head = replace(head, '"version":1,"rev', '"version":7,"rev')""", "7 is newer"),
         ("""UPDATE conversations SET head = replace(head, '"version":1,"pau', '"version":7,"pau')""", "7 is newer"),
         ("UPDATE conversations SET head = '{}'", "foreign"),
         ("UPDATE conversations SET head = substr(head, 1, 50)", "damaged"),
-        ("UPDATE conversations SET head = replace(head, 'call_1', 'call_2')", "damaged"),
+        ('UPDATE conversations SET head = replace(head, \'[{"id":"call_1","pen\', \'[{"id":"x","pen\')', "damaged"),
         ("DELETE FROM messages WHERE position = 1", "damaged"),
         ("UPDATE messages SET data = substr(data, 1, 20) WHERE position = 0", "damaged"),
         ("""UPDATE messages SET data = '{"role":"wizard"}' WHERE position = 0""", "damaged"),
@@ -60,6 +60,7 @@ def test_the_first_format_still_opens_and_resumes(path):
     ],
 )
 def test_newer_foreign_or_damaged_content_is_refused_and_left_untouched(path, change, words):
+    SQLiteStore(path).close()  # which upgrades the file
     execute(path, change)
     assert_refused(path, words)
 
@@ -95,12 +96,12 @@ def test_a_write_that_fails_half_way_changes_nothing(tmp_path):
     assert (store.head("c"), store.rows("c")) == ("one", ["a"])
 
 
-def test_another_writers_lock_times_out_as_itself_and_never_blocks_a_reader(path):
+def test_another_writers_lock_times_out_and_never_blocks_a_reader(path):
     store = SQLiteStore(path, timeout=0.01)
     with closing(sqlite3.connect(path)) as other:
         other.execute("BEGIN IMMEDIATE")
         assert SQLiteStore(path).ids() == ["c"]
-        with pytest.raises(sqlite3.OperationalError, match="locked"):
+        with pytest.raises(AgentSyncError, match="locked"):
             store.delete("c")
     store.delete("c")
     assert store.ids() == []

@@ -10,7 +10,7 @@ from django.db import DatabaseError, connections, transaction
 from django.test import RequestFactory, override_settings
 from django.test.utils import CaptureQueriesContext
 
-from agent_sync import Agent, Conversation, ConversationConflictError, tool
+from agent_sync import Agent, Conversation, tool
 from agent_sync.integrations.django import DatabasePlugin, DjangoStore, sse_response
 from agent_sync.testing import ScriptedModel, call, say
 from agent_sync.testing.store_contract import StoreContract
@@ -32,16 +32,6 @@ def test_the_migration_matches_the_models(alias):
     call_command("makemigrations", "agent_sync", check=True, dry_run=True, verbosity=0)
 
 
-def test_rows_of_the_first_release_are_read(store):
-    key = "2e7d2c03a9507ae265ecf5b5356885a53393a2029d241394997265a1a25aefc6"
-    with connections[store.using].cursor() as cursor:
-        cursor.execute("INSERT INTO agent_sync_storedconversation VALUES (%s, 'c', 'head', CURRENT_TIMESTAMP)", [key])
-        cursor.execute(
-            "INSERT INTO agent_sync_storedmessage (conversation_id, position, data) VALUES (%s, 0, 'a')", [key]
-        )
-    assert (store.ids(), store.head("c"), store.rows("c")) == (["c"], "head", ["a"])
-
-
 def test_a_store_without_its_app_says_what_to_add(django_project):
     with override_settings(INSTALLED_APPS=[]), pytest.raises(ImproperlyConfigured, match="INSTALLED_APPS"):
         DjangoStore().ids()
@@ -55,24 +45,6 @@ def test_a_turn_costs_the_same_queries_however_long_the_history(store):
             chat.prompt("Q")
         costs.append(len(queries))
     assert len(set(costs[1:])) == 1
-
-
-def test_a_conflict_leaves_the_callers_transaction_usable(store):
-    with transaction.atomic(store.using):
-        first, second = (Conversation(Agent(ScriptedModel("A")), store=store, id="c") for _ in range(2))
-        first.prompt("One")
-        assert not store.write("c", None, "rival", 0, [])
-        with pytest.raises(ConversationConflictError):
-            second.prompt("Two")
-        second.reload()
-    assert texts(second.messages) == ["One", "A"]
-
-
-def test_a_rollback_takes_the_conversation_with_it(store):
-    with transaction.atomic(store.using):
-        Conversation(Agent(ScriptedModel("A")), store=store).prompt("Q")
-        transaction.set_rollback(True, store.using)
-    assert store.ids() == []
 
 
 def test_a_response_that_is_closed_early_saves_the_text_so_far(store):
@@ -135,8 +107,9 @@ def test_an_error_that_the_tool_catches_itself_does_not_poison_it_either(store, 
 
     agent = Agent(ScriptedModel(call("clash"), "Done"), tools=[clash], plugins=[DatabasePlugin()])
     with transaction.atomic(store.using):
-        Conversation(agent, store=store, id="c").prompt("Go")
-    assert texts(Conversation(agent, store=store, id="c").messages) == ["Go", "", "Taken", "Done"]
+        store.write("c", None, "head", 0, [])
+        result = agent.invoke("Go")
+    assert texts(result.messages) == ["Go", "", "Taken", "Done"] and store.ids() == ["c"]
 
 
 def test_outside_a_transaction_the_plugin_begins_none_and_keeps_the_callers_connection(alias):

@@ -12,7 +12,8 @@ from wsgiref.validate import validator
 import pytest
 
 from agent_sync import Agent, Deny, TextDelta, ToolContext, input_guardrail, tool
-from agent_sync._loop.streams import BackgroundStream
+from agent_sync._loop.log import LocalLog
+from agent_sync._loop.streams import LogStream
 from agent_sync.events import AgentEnd, TurnStart
 from agent_sync.integrations.wsgi import disconnect, disconnect_token, sse
 from agent_sync.testing import ScriptedModel, call, refuse, say, silence
@@ -168,10 +169,11 @@ def test_a_background_run_that_outlives_its_client_frees_the_requests_thread():
 
 
 def replay(recorded):
-    stream = BackgroundStream(recorded[0].run_id, lambda reason: None, lambda: None)
+    log = LocalLog(Agent(ScriptedModel()).new_run("Hi"))
+    log.run_id = recorded[0].run_id
     for event in recorded:
-        stream.publish(event)
-    return stream
+        log.append(event)
+    return LogStream(log)
 
 
 @pytest.mark.parametrize("format", ["events", "vercel"])

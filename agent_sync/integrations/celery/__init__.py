@@ -8,10 +8,11 @@ try:
 except ImportError as error:
     raise missing_extra("celery", "RemoteAgent") from error
 
-from agent_sync.integrations.celery.errors import AlreadyResumedError, RemoteError, RunLostError, UnknownRunError
+from agent_sync.integrations.celery.channel import AlreadyResumedError, UnknownRunError
 from agent_sync.integrations.celery.remote_agent import RemoteAgent
 from agent_sync.integrations.celery.remote_conversation import RemoteConversation
-from agent_sync.integrations.celery.wire import RemoteEvent
+from agent_sync.runlog.errors import RemoteError, RunLostError
+from agent_sync.runlog.wire import RemoteEvent
 
 __all__ = [
     "AlreadyResumedError",

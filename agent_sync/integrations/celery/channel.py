@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 from time import monotonic
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from redis import Redis, RedisError
 from redis.backoff import NoBackoff
@@ -15,33 +15,40 @@ from redis.retry import Retry
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_random
 
 from agent_sync.checks import check_seconds
+from agent_sync.errors import AgentSyncError
 from agent_sync.integrations.celery import scripts
-from agent_sync.integrations.celery.errors import RunLostError, UnknownRunError
 from agent_sync.jsontext import well_formed
+from agent_sync.runlog.errors import RunLostError
 
 T = TypeVar("T")
 Ending = Literal["cancelled", "lost", "error"]
 
 BATCH = 500  # entries in one command, so that no run holds Redis for long
-AFTER_TURN = "\0after turn"  # the reason of a soft stop, which a later Stop replaces
 _LONGEST_TICK = 2.5
 _ANSWER_SECONDS = 2.0
 _FOREVER = 10 * 365 * 86400.0
 
-_CAUSES = {
-    "silent": "its worker has not been heard from within worker_timeout",
-    "unclaimed": "no worker took it within queue_timeout; check that one serves its queue and imports the RemoteAgent",
-    "restarted": "Redis restarted while it was queued, so a worker may or may not have begun it",
-    "forgotten": "Redis no longer has its events, after a restart, an eviction or their expiry",
-    "unreachable": "Redis has not answered within worker_timeout",
-    "unsent": "it could not be sent to the broker",
-    "disowned": "it was ended without this worker",
-}
+
+class UnknownRunError(AgentSyncError, LookupError, ValueError):
+    """This agent has no run with that id."""
+
+    @classmethod
+    def of(cls, run_id: str) -> UnknownRunError:
+        return cls(
+            f"This agent has no run {run_id[:64]!r}: the id is wrong, or the run has expired;"
+            " use the run_id of a stream from start(), within ttl of its end."
+        )
 
 
-def lost(cause: str) -> RunLostError:
-    """The error for a named cause, or for one in words."""
-    return RunLostError(f"The run was lost: {_CAUSES.get(cause, cause)}.")
+class AlreadyResumedError(AgentSyncError, ValueError):
+    """A checkpoint was resumed for the second time."""
+
+
+class Requests(NamedTuple):
+    """What readers have asked of a run."""
+
+    stop: str | None
+    stops_after_turn: bool
 
 
 @dataclass(frozen=True)
@@ -68,10 +75,10 @@ class Timing:
 class Hub:
     """The connections to the Redis that holds one agent's runs. It connects at first use, and again after a fork."""
 
-    def __init__(self, url: str, name: str, timing: Timing) -> None:
+    def __init__(self, url: str, name: str, task: str, timing: Timing) -> None:
         if not isinstance(url, str) or not url.startswith(("redis://", "rediss://", "unix://")):
             raise ValueError("redis_url must be text that begins with redis://, rediss:// or unix://.")
-        self.prefix, self.timing = f"agent_sync:{name}", timing
+        self.url, self.prefix, self.task, self.timing = url, f"agent_sync:{name}", task, timing
         self.redis: Any = Redis.from_url(
             url,
             protocol=2,
@@ -96,65 +103,62 @@ class Hub:
         try:
             return retrying(function, *args)
         except RedisError as error:
-            raise lost("unreachable") from error
+            raise RunLostError.because("unreachable") from error
 
-    def latest_run(self, conversation: str) -> Channel | None:
-        """A conversation's newest run."""
-        run_id = self.redis.get(f"{self.prefix}:latest:{conversation}")
-        return None if run_id is None else Channel(self, run_id.decode(), conversation)
+    def note_conversation(self, run_id: str, conversation_id: str) -> None:
+        """A conversation's run is in its store. All that Redis has is the way to it."""
+        span = _ms(self.timing.queue_timeout + self.timing.ttl)
+        self.redis.set(f"agent_sync:{self.task}:conversation:{run_id}", conversation_id, px=span)
 
-    def reserve(self, pause: str) -> bool:
-        """Whether this is the first attempt to resume `pause`."""
-        return bool(self.redis.set(f"{self.prefix}:resumed:{pause}", 1, nx=True, px=_ms(self.timing.resume_ttl)))
-
-    def release(self, pause: str) -> None:
-        """Undo `reserve`."""
-        self.redis.delete(f"{self.prefix}:resumed:{pause}")
+    def conversation_of(self, run_id: str) -> str | None:
+        found = self.redis.get(f"agent_sync:{self.task}:conversation:{well_formed(run_id)}")
+        return None if found is None else str(found.decode())
 
 
 class Channel:
     """The steps of `scripts`, for one run."""
 
-    def __init__(self, hub: Hub, run_id: str, conversation: str | None = None) -> None:
+    def __init__(self, hub: Hub, run_id: str) -> None:
         self.hub, self.run_id = hub, run_id
         self._keys = [f"{hub.prefix}:{{{run_id}}}:{part}" for part in ("run", "events", "bell")]
-        if conversation is not None:
-            self._keys.append(f"{hub.prefix}:latest:{conversation}")
         self._patience = _ms(hub.timing.worker_timeout)
+        self._nap = hub.timing.tick
 
-    def create(self, order: str, timeout: float | None, after: str | None) -> bool:
-        """Record the run as queued. Returns False if its conversation has had another run `after` that one."""
-        patience, limit = _ms(self.hub.timing.queue_timeout), "" if timeout is None else _ms(timeout)
-        return bool(self._call("CREATE", order, patience, limit, self.run_id, after or ""))
+    def create(self, job: str, timeout: float | None, pause: str | None) -> None:
+        """Record the run as queued. Raises `AlreadyResumedError` if another run has taken the `pause`."""
+        timing, key = self.hub.timing, f"{self.hub.prefix}:resumed:{pause}" if pause else ""
+        limit = "" if timeout is None else _ms(timeout)
+        if not self._call("CREATE", job, _ms(timing.queue_timeout), limit, key, _ms(timing.resume_ttl)):
+            raise AlreadyResumedError("This checkpoint has been resumed; attach() to the run that resume() returned.")
 
-    def is_live(self) -> bool:
-        """Whether it is queued or running."""
-        _, is_live = self._call("REVIEW") or (0, False)
-        return bool(is_live)
-
-    def order(self) -> bytes:
+    def job(self) -> bytes:
         """What the run was asked to do. Raises `UnknownRunError`."""
-        order: bytes | None = self.hub.redis.hget(self._keys[0], "order")
-        if order is None:
-            raise UnknownRunError(
-                f"This agent has no run {self.run_id[:64]!r}: the id is wrong, or the run has expired;"
-                " use the run_id of a stream from start(), within ttl of its end."
-            )
-        return order
+        job: bytes | None = self.hub.redis.hget(self._keys[0], "order")
+        if job is None:
+            raise UnknownRunError.of(self.run_id)
+        return job
 
     def claim(self, worker: str) -> tuple[bytes, float | None] | None:
-        """Take the run, and return its order and the seconds left of its timeout; None if it is not to be had."""
+        """Take the run, and return its job and the seconds left of its timeout; None if it is not to be had."""
         taken = self._call("CLAIM", worker, self._patience)
         return taken and (taken[0], None if taken[1] is None else taken[1] / 1000)
 
-    def append(self, worker: str, before: int, events: Sequence[str], last: bool) -> str | None:
-        """Add `events` after the first `before`. Returns the reason of a Stop; raises if the run is not `worker`'s."""
-        return _stop_reason(self._call("APPEND", worker, self._patience, before, int(last), *events))
+    def append(self, worker: str, before: int, events: Sequence[str], ending: str) -> Requests:
+        """Add `events` after the first `before`. Raises if the run is not `worker`'s.
 
-    def renew(self, worker: str) -> str | None:
-        """Wait for the bell or one tick, then say that `worker` is alive. It answers as `append` does."""
-        self.hub.redis.blpop([self._keys[2]], self.hub.timing.tick)
-        return _stop_reason(self._call("RENEW", worker, self._patience))
+        `ending` is "ended" with the last of them, or "unused" if the run has also left its pause as it was.
+        """
+        return self._requests(self._call("APPEND", worker, self._patience, before, ending, *events))
+
+    def renew(self, worker: str) -> Requests:
+        """Wait for the bell, the end of a grace or one tick, then say that `worker` is alive."""
+        self.hub.redis.blpop([self._keys[2]], self._nap)
+        return self._requests(self._call("RENEW", worker, self._patience))
+
+    def report(self, reader: str, is_reading: bool, terms: tuple[float, str] | None) -> None:
+        """Say whether a process has readers, and on what terms one has left."""
+        grace, reason = (_ms(terms[0]), well_formed(terms[1])) if terms else ("", "")
+        self._call("REPORT", reader, self._patience if is_reading else 0, grace, reason)
 
     def read(self, seen: int) -> list[tuple[str, str]]:
         """The kind and text of the entries after the first `seen`; none if a tick passes without any."""
@@ -163,7 +167,7 @@ class Channel:
         length, is_live = self._call("REVIEW") or (0, False)
         if length > seen or (length == seen and is_live):
             return []
-        raise lost("forgotten")
+        raise RunLostError.because("forgotten")
 
     def stop(self, reason: str) -> None:
         """End a queued run, or tell the worker of a running one."""
@@ -171,7 +175,7 @@ class Channel:
 
     def stop_after_turn(self) -> None:
         """Tell the worker to make no further model call."""
-        self.stop(AFTER_TURN)
+        self._call("STOP_AFTER_TURN")
 
     def abandon(self, kind: Ending, cause: str, *, only_queued: bool = False) -> bool:
         """End the run without its worker. Returns whether this call did so."""
@@ -180,11 +184,12 @@ class Channel:
     def _call(self, script: str, *args: str | int) -> Any:
         return self.hub.scripts[script](self._keys, (_ms(self.hub.timing.ttl), *args))
 
-
-def _stop_reason(answer: list[bytes | None] | None) -> str | None:
-    if answer is None:
-        raise lost("disowned")
-    return None if answer[0] is None else answer[0].decode()
+    def _requests(self, answer: list[Any] | None) -> Requests:
+        if answer is None:
+            raise RunLostError.because("disowned")
+        stop, stops_after_turn, grace_left = answer
+        self._nap = min(self.hub.timing.tick, inf if grace_left is None else max(grace_left, 1) / 1000)
+        return Requests(None if stop is None else stop.decode(), bool(stops_after_turn))
 
 
 def _ms(seconds: float) -> int:

@@ -1,99 +1,113 @@
-"""The reader's side of a run: a thread that turns its entries in Redis into a local stream, and always ends it."""
+"""The reader's side of a run in Redis: a thread that copies its log into this process, and always ends it."""
 
 from __future__ import annotations
 
 import json
+import os
+import threading
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from time import monotonic
 from typing import Any
 
 from redis import RedisError
 
-from agent_sync._loop.state import RunState
-from agent_sync._loop.streams import BackgroundStream
+from agent_sync._loop.log import DistantLog
 from agent_sync.agent import Agent
-from agent_sync.cancellation.token import CancellationToken
 from agent_sync.cancellation.workers import spawn
-from agent_sync.errors import StoredDataError
-from agent_sync.events import AgentEnd, Event
-from agent_sync.integrations.celery.channel import Channel, lost
-from agent_sync.integrations.celery.errors import error_from_dict
-from agent_sync.integrations.celery.mirror import Mirror
-from agent_sync.integrations.celery.wire import load_event, restore_output
+from agent_sync.integrations.celery.channel import Channel
+from agent_sync.integrations.celery.job import Job
+from agent_sync.runlog.ending import last_events
+from agent_sync.runlog.errors import RunLostError, error_from_dict
+from agent_sync.runlog.wire import Decoder
 
 
-class Follower:
-    """It holds its stream weakly, and leaves once that has been dropped, unless it has a Stop to see to."""
+class RedisLog(DistantLog):
+    """The log of a run, copied from Redis for as long as a stream or a token refers to it."""
 
-    def __init__(self, channel: Channel, run: RunState, agent: Agent[Any]) -> None:
-        self._channel, self._mirror, self._agent = channel, Mirror(run), agent
+    def __init__(self, channel: Channel, job: Job, agent: Agent[Any]) -> None:
+        super().__init__(channel.run_id, agent.propagate)
+        self._follower = _Follower(self, channel, job, agent)
+        spawn(self._follower.follow)
+
+    def cancel(self, reason: str) -> None:
+        self._follower.stop = reason if self._follower.stop is None else self._follower.stop
+        self._follower.try_to_tell()
+
+    def stop_after_turn(self) -> None:
+        self._follower.stops_after_turn = True
+        self._follower.try_to_tell()
+
+    def join(self, reader: object) -> None:
+        is_first = not self.presence.readers
+        super().join(reader)
+        if is_first:
+            spawn(self._follower.try_to_tell)
+
+    def leave(self, reader: object, grace: float | None, reason: str) -> None:
+        super().leave(reader, grace, reason)
+        if grace is not None and self.result is None:
+            spawn(self._follower.try_to_tell)
+
+
+class _Follower:
+    """It leaves once its log has been dropped, unless it has something left to tell the run."""
+
+    def __init__(self, log: RedisLog, channel: Channel, job: Job, agent: Agent[Any]) -> None:
+        self.stop: str | None = None
+        self.stops_after_turn = False
+        self._log, self._presence = weakref.ref(log), log.presence
+        self._channel, self._job, self._decoder = channel, job, Decoder(job.transcript, agent)
+        self._name, self._lock = os.urandom(8).hex(), threading.Lock()
+        self._counted_at: float | None = None  # when Redis last heard that this process has readers
         self._seen = 0
-        self._has_ended = False
-        self._stop = CancellationToken()
-        self._unwatch: Callable[[], None] | None = None
 
-    def start(self, token: CancellationToken | None = None) -> BackgroundStream[Any]:
-        """The run's stream, from its first event. `token` stops the run for as long as that lasts."""
-        stream: BackgroundStream[Any] = BackgroundStream(
-            self._channel.run_id, self._cancel, self._channel.stop_after_turn, self._agent.propagate
-        )
-        self._stream = weakref.ref(stream)
-        if token is not None:
-            # On a worker, because a token may be cancelled in a signal handler, and must not wait for Redis.
-            self._unwatch = token.on_cancellation_requested(lambda: spawn(partial(self._cancel, token.reason or "")))
-        spawn(self._follow)
-        return stream
-
-    def _cancel(self, reason: str) -> None:
-        self._stop.cancel(reason)
-        with suppress(RedisError):  # `_read` sends it again
-            self._send_stop()
-
-    def _send_stop(self) -> None:
-        if (reason := self._stop.reason) is not None:
-            self._channel.stop(reason)
-
-    def _follow(self) -> None:
+    def follow(self) -> None:
         try:
-            while not self._has_ended and (self._stream() or self._unwatch or self._stop.reason is not None):
-                for kind, text in self._channel.hub.patiently(self._read):
-                    self._seen += 1
-                    self._take(kind, text)
+            while self._take(self._channel.hub.patiently(self._read)):
+                pass
         except Exception as error:
             self._end(error)
 
-    def _read(self) -> list[tuple[str, str]]:
-        self._send_stop()
-        return self._channel.read(self._seen)
+    def try_to_tell(self) -> None:
+        with suppress(RedisError):  # `_read` tries again
+            self._tell()
 
-    def _take(self, kind: str, text: str) -> None:
-        match kind:
-            case "cancelled":
-                return self._end(text)
-            case "lost":
-                return self._end(lost(text))
-            case "error":
-                return self._end(error_from_dict(json.loads(text)))
-        try:
-            event = load_event(text)
-            if type(event) is AgentEnd:
-                event = AgentEnd(restore_output(event.result, self._agent))
-        except Exception as error:
-            cure = "run the same code on the workers as here, with output validators that pass on both"
-            raise StoredDataError(f"Cannot read what the worker sent; {cure}.") from error
-        self._mirror.note(event)
-        self._deliver(event)
+    def _tell(self) -> None:
+        if self.stop is not None:
+            self._channel.stop(self.stop)
+        elif self.stops_after_turn:
+            self._channel.stop_after_turn()
+        with self._lock:
+            is_reading, terms = bool(self._presence.readers), self._presence.terms
+            is_counted = self._counted_at is not None
+            is_stale = monotonic() > (self._counted_at or monotonic()) + self._channel.hub.timing.worker_timeout / 3
+            if terms or is_stale or is_reading != is_counted:
+                self._channel.report(self._name, is_reading, terms)
+                self._counted_at = monotonic() if is_reading else None
+                if self._presence.terms is terms:
+                    self._presence.terms = None
+
+    def _read(self) -> list[tuple[str, str]] | None:
+        is_dropped = self._log() is None
+        self._tell()
+        return None if is_dropped else self._channel.read(self._seen)
+
+    def _take(self, entries: list[tuple[str, str]] | None) -> bool:
+        """Returns whether there may be more to do."""
+        if (log := self._log()) is None:
+            return entries is not None
+        for kind, text in entries or ():
+            self._seen += 1
+            if kind == "event":
+                log.append(self._decoder.load(text))
+            elif kind == "error":
+                self._end(error_from_dict(json.loads(text)))
+            else:
+                self._end(text if kind == "cancelled" else RunLostError.because(text))
+        return log.result is None
 
     def _end(self, cause: str | Exception) -> None:
-        for event in self._mirror.end(cause):
-            self._deliver(event)
-
-    def _deliver(self, event: Event) -> None:
-        if type(event) is AgentEnd:
-            self._has_ended = True
-            if self._unwatch:
-                self._unwatch()
-        if stream := self._stream():
-            stream.publish(event)  # type: ignore[arg-type]  # or a plugin's own
+        if (log := self._log()) and log.result is None:
+            for event in last_events(log.run_id, self._job.transcript(), log.events, cause):
+                log.append(event)

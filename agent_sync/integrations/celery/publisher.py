@@ -9,29 +9,28 @@ from agent_sync._loop.state import RunState
 from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.cancellation.workers import spawn
+from agent_sync.conversation.live_run import Fence
+from agent_sync.conversation.record import shared_length
 from agent_sync.events import AgentEnd, Event, ToolExecutionStart
-from agent_sync.integrations.celery.channel import AFTER_TURN, BATCH, Channel
-from agent_sync.integrations.celery.wire import dump_event
+from agent_sync.integrations.celery.channel import BATCH, Channel, Requests
 from agent_sync.log import log
-from agent_sync.plugin import Plugin, Run
+from agent_sync.runlog.wire import Encoder
 
 
-class Publisher(Plugin):
+class Publisher:
     """Two threads serve the run, so that neither Redis slows the loop nor a slow tool stops the heartbeat."""
-
-    needs_deltas = False
 
     def __init__(self, channel: Channel, worker: str, run: RunState) -> None:
         self._channel, self._worker, self._run = channel, worker, run
         self._waiting: Inbox[Event | CancellationToken] = Inbox()  # a token is cancelled once its turn is past
-        self._written = 0
+        self._written, self._history = 0, list(run.messages)
         self._over = CancellationToken()  # as a latch, because its wait lets a time limit through
 
     def run(self) -> None:
         """Run on this thread, until Redis has the last event or has been given up."""
         run = self._run
-        run.id, run.outbox = self._channel.run_id, self._publish
-        run.add_plugin(self)
+        run.outbox = self._publish
+        run.add_plugin(Fence(self._wait_for_redis, run))  # a child's events may never be published
         try:
             spawn(lambda: self._repeat(self._write))
             spawn(lambda: self._repeat(self._beat))
@@ -42,21 +41,14 @@ class Publisher(Plugin):
             self._over.cancel()
             run.outbox = None  # or the pair would wait for the collector
 
-    def child_start(self, run: Run, child: Run) -> None:
-        child.add_plugin(self)
-
-    def on_event(self, run: Run, event: Event) -> None:
-        if type(event) is ToolExecutionStart and run is not self._run:  # a child's events may never be published
-            self._wait_for_redis(run)
-
     def _publish(self, event: Event) -> None:
         self._waiting.put(event)
         if type(event) is ToolExecutionStart:
-            self._wait_for_redis(self._run)
+            self._wait_for_redis()
 
-    def _wait_for_redis(self, run: Run) -> None:
+    def _wait_for_redis(self) -> None:
         """No tool runs until Redis has the events so far, and has said that the run is still ours and not stopped."""
-        written = CancellationToken(run.token, self._over)
+        written = CancellationToken(self._run.token, self._over)
         self._waiting.put(written)
         written.wait()
 
@@ -76,30 +68,24 @@ class Publisher(Plugin):
         batch = [self._waiting.get()]
         while type(batch[-1]) is not AgentEnd and len(batch) < BATCH and self._waiting.items:
             batch.append(self._waiting.items.popleft())
-        last = type(batch[-1]) is AgentEnd
-        texts = [text for event in batch if isinstance(event, Event) and (text := self._dump(event))]
-        self._obey(self._channel.hub.patiently(self._channel.append, self._worker, self._written, texts, last))
+        kept, ending = 0, ""
+        if isinstance(last := batch[-1], AgentEnd):
+            kept = shared_length(self._history, last.result.messages)
+            ending = "ended" if self._run.has_resumed else "unused"
+        texts = Encoder(kept).dump_each(event for event in batch if isinstance(event, Event))
+        self._obey(self._channel.hub.patiently(self._channel.append, self._worker, self._written, texts, ending))
         self._written += len(texts)
         for written in batch:
             if isinstance(written, CancellationToken):
                 written.cancel()
-        if last:
+        if ending:
             self._over.cancel()
 
     def _beat(self) -> None:
         self._obey(self._channel.hub.patiently(self._channel.renew, self._worker))
 
-    def _obey(self, stop_reason: str | None) -> None:
-        if stop_reason == AFTER_TURN:
+    def _obey(self, requests: Requests) -> None:
+        if requests.stops_after_turn:
             self._run.stop_after_turn()
-        elif stop_reason is not None:
-            self._run.cancel(stop_reason)
-
-    def _dump(self, event: Event) -> str | None:
-        try:
-            return dump_event(event)
-        except Exception:
-            log.exception("A %s cannot be written as JSON, and is left out", type(event).__name__)
-            if type(event) is AgentEnd:
-                self._channel.abandon("lost", "its result cannot be written as JSON; see the worker's log")
-            return None
+        if requests.stop is not None:
+            self._run.cancel(requests.stop)

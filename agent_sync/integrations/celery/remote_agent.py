@@ -3,35 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
+from contextlib import suppress
 from typing import Any, Generic
 
 from celery import Celery
+from redis import RedisError
 
-from agent_sync._loop.streams import EventStream
+from agent_sync._loop.streams import EventStream, LogStream
 from agent_sync.agent import Agent, History
 from agent_sync.cancellation.token import TokenLike
 from agent_sync.checks import check_text
-from agent_sync.conversation import Conversation
 from agent_sync.decisions import Decision
 from agent_sync.history.reading import Prompt, read_messages, read_prompt
-from agent_sync.integrations.celery.channel import Hub, Timing
-from agent_sync.integrations.celery.dispatch import Dispatcher
-from agent_sync.integrations.celery.order import Order
+from agent_sync.integrations.celery.channel import Channel, Hub, Timing, UnknownRunError
+from agent_sync.integrations.celery.follower import RedisLog
+from agent_sync.integrations.celery.job import Job
 from agent_sync.integrations.celery.remote_conversation import RemoteConversation
-from agent_sync.integrations.celery.task import register
+from agent_sync.integrations.celery.task import Runner, register
 from agent_sync.result import OutputT
-from agent_sync.stores.store import Store
-from agent_sync.stores.transcript import check_id
+from agent_sync.stores.listing import ANYONE, check_name
+from agent_sync.stores.store import Store, as_full
 
 
 class RemoteAgent(Generic[OutputT]):
-    """Registers a Celery task for `agent`. Make it in a module that both the web processes and the workers import.
+    """An agent whose runs happen on Celery workers. Make it in a module that web processes and workers both import.
 
-    A run ends with status "error" if its worker, or Redis, is silent for `worker_timeout` seconds, or if no worker
-    takes it within `queue_timeout`. Its keys expire `ttl` after its end. That a checkpoint has been resumed is
-    remembered for `resume_ttl`. `task_options` go to `app.task`, such as `queue` and `soft_time_limit`.
-    `store` is where `conversation` keeps its transcripts.
+        remote = RemoteAgent(app, agent, redis_url="redis://localhost:6379/1")
+        print(remote.start("Where is my order?").result().content)
+
+    Args:
+        app: The Celery application, on which a task is registered.
+        agent: The agent to run.
+        redis_url: The Redis that carries the events of runs.
+        store: Where `conversation` keeps its messages, leases and logs.
+        worker_timeout: A run fails if its worker, or Redis, is silent for this many seconds.
+        queue_timeout: A run fails if no worker takes it within this many seconds.
+        ttl: For how many seconds after its end a run can be attached to.
+        resume_ttl: For how many seconds Redis remembers that a checkpoint has been resumed.
+        task_options: For `app.task`, such as `queue` and `soft_time_limit`. To serve one agent from several stores,
+            give each `RemoteAgent` its own `name` here.
     """
 
     def __init__(
@@ -51,11 +61,11 @@ class RemoteAgent(Generic[OutputT]):
             raise TypeError(
                 f"RemoteAgent takes a Celery app and an Agent, not {type(app).__name__} and {type(agent).__name__}."
             )
-        hub = Hub(redis_url, agent.name, Timing(worker_timeout, queue_timeout, ttl, resume_ttl))
-        self.agent, self._store = agent, store
-        self.task = register(app, agent, store, hub, task_options or {})
+        task_name = (task_options or {}).get("name", f"agent_sync.{agent.name}")
+        self._hub = Hub(redis_url, agent.name, task_name, Timing(worker_timeout, queue_timeout, ttl, resume_ttl))
+        self.agent, self._store = agent, None if store is None else as_full(store)
+        self.task = register(app, Runner(agent, self._store, self._hub), task_options or {})
         """The Celery task. The id of each call is the run's."""
-        self._dispatcher = Dispatcher(agent, hub, self.task)
 
     def start(
         self,
@@ -65,10 +75,12 @@ class RemoteAgent(Generic[OutputT]):
         context: Any = None,
         cancellation_token: TokenLike | None = None,
         timeout: float | None = None,
+        tool_choice: str | None = None,
     ) -> EventStream[OutputT]:
         """Queue a run, as `Agent.start` begins one. `context` must be JSON, and `timeout` includes the wait."""
-        order = Order(prompts=read_prompt(prompt), history=read_messages(history), context=context)
-        return self._dispatcher.submit(order, cancellation_token, timeout)
+        prompts, messages = read_prompt(prompt), read_messages(history)
+        job = Job(prompts=prompts, history=messages, context=context, tool_choice=tool_choice, task=self._hub.task)
+        return self._submit(job, cancellation_token, timeout)
 
     def resume(
         self,
@@ -79,21 +91,51 @@ class RemoteAgent(Generic[OutputT]):
         cancellation_token: TokenLike | None = None,
         timeout: float | None = None,
     ) -> EventStream[OutputT]:
-        """Queue the rest of a paused run, under a new `run_id`. A second attempt raises `AlreadyResumedError`."""
-        order = Order(checkpoint=checkpoint, decisions=decisions, context=context)
-        return self._dispatcher.submit(order, cancellation_token, timeout)
+        """Queue the rest of a paused run, under a new `run_id`. A second attempt raises `AlreadyResumedError`.
+
+        A run that is blocked or stopped before it has gone on leaves the checkpoint to be resumed again.
+        """
+        job = Job(checkpoint=checkpoint, decisions=decisions, context=context, task=self._hub.task)
+        return self._submit(job, cancellation_token, timeout)
 
     def attach(self, run_id: str) -> EventStream[OutputT]:
         """In any process, the run's stream from its first event. Raises `UnknownRunError`."""
         check_text("run_id", run_id)
-        return self._dispatcher.attach(run_id)
+        if self._store and (id := self._hub.conversation_of(run_id)):
+            return self.conversation(id).attach_to(run_id)
+        channel = Channel(self._hub, run_id)
+        if (job := Job.load(channel.job())).task not in (None, self._hub.task):
+            raise UnknownRunError.of(run_id)
+        return LogStream(RedisLog(channel, job, self.agent), is_attached=True)
 
-    def conversation(self, id: str) -> RemoteConversation[OutputT]:
-        """What takes the place of `Conversation(agent, store=store, id=id)`."""
-        check_id(id)
+    def conversation(self, id: str, *, owner: str = ANYONE, messages: History = None) -> RemoteConversation[OutputT]:
+        """What takes the place of `Conversation(agent, store=store, id=id, ...)`."""
+        check_name("id", id)
         if self._store is None:
             raise ValueError("Workers must be able to save a conversation; pass store= to the RemoteAgent.")
-        return RemoteConversation(self._dispatcher, id, partial(Conversation, self.agent, store=self._store, id=id))
+        options = {"store": self._store, "id": id, "owner": owner, "messages": messages}
+        return RemoteConversation(self.agent, self._hub, self._send, **options)
 
     def __repr__(self) -> str:
         return f"<RemoteAgent {self.agent.name!r}>"
+
+    def _submit(self, job: Job, token: TokenLike | None, timeout: float | None) -> EventStream[OutputT]:
+        """The run is recorded in Redis, then sent to Celery, then followed."""
+        run = job.to_run(
+            self.agent, job.options(timeout) | {"cancellation_token": token}
+        )  # only to check the arguments
+        text, channel = job.dump(), Channel(self._hub, run.id)
+        try:
+            channel.create(text, timeout, job.pause)
+            channel.stop(run.token.reason or "cancelled") if run.token.poll() else self._send(run.id)
+        except BaseException:
+            # The message may have gone out all the same, so the run ends here only if no worker has it.
+            with suppress(RedisError):
+                channel.abandon("lost", "unsent", only_queued=True)
+            raise
+        log = RedisLog(channel, job, self.agent)
+        log.obey(run.token)
+        return LogStream(log)
+
+    def _send(self, run_id: str) -> None:
+        self.task.apply_async((run_id,), task_id=run_id, serializer="json")

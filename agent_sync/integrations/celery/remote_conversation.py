@@ -1,127 +1,161 @@
-"""A stored conversation whose runs happen on Celery workers."""
+"""A stored conversation whose runs happen on Celery workers. Its lease and its log are in the store, as always."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypedDict
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from agent_sync._loop.streams import EventStream
-from agent_sync.cancellation.token import TokenLike
-from agent_sync.conversation.conversation import Conversation, NotPausedError
-from agent_sync.decisions import Decision, PendingCall
-from agent_sync.errors import ConversationBusyError
-from agent_sync.history.reading import Prompt, read_prompt
-from agent_sync.integrations.celery.channel import Channel
-from agent_sync.integrations.celery.dispatch import BUSY, Dispatcher
-from agent_sync.integrations.celery.order import Order
-from agent_sync.messages import Message
+from agent_sync._loop.driver import RunOptions, drive, finish
+from agent_sync._loop.state import RunState
+from agent_sync._loop.streams import EventStream, LogStream
+from agent_sync.agent import Agent
+from agent_sync.cancellation.workers import spawn
+from agent_sync.conversation.conversation import Conversation, busy_error
+from agent_sync.conversation.follower import StoredLog
+from agent_sync.conversation.lapse import end_for_holder, read_head
+from agent_sync.conversation.live_run import LiveRun
+from agent_sync.conversation.plan import Request, make_plan
+from agent_sync.conversation.record import Copy, Head, Record
+from agent_sync.errors import ConversationBusyError, ConversationConflictError
+from agent_sync.integrations.celery.channel import Hub, UnknownRunError
+from agent_sync.integrations.celery.job import Job
 from agent_sync.result import OutputT, RunResult
+from agent_sync.runlog.errors import RunLostError
+from agent_sync.stores.store import Change, Store
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self
 
 
-class RemoteOptions(TypedDict, total=False):
-    """The keywords of a remote run. Callbacks cannot cross to a worker; read the stream instead."""
+class RemoteConversation(Conversation[OutputT]):
+    """What `RemoteAgent.conversation` returns: a `Conversation` that queues each run for a worker.
 
-    context: Any
-    cancellation_token: TokenLike | None
-    timeout: float | None
-
-
-class RemoteConversation(Generic[OutputT]):
-    """What `RemoteAgent.conversation` returns: `Conversation`'s methods, from any process.
-
-    The worker saves each message, so a run outlives the process that asked for it. Nothing is kept here.
+    A run outlives the process that asked for it, so `stream` is the same as `start`. `context` must be plain JSON.
+    Callbacks and subscribers run in this process: on the caller's thread for `prompt` and `resume`, else on a worker.
     """
 
-    def __init__(self, dispatcher: Dispatcher, id: str, read: Callable[[], Conversation[OutputT]]) -> None:
-        self.id = id
-        self._dispatcher, self._read = dispatcher, read
+    def __init__(self, agent: Agent[OutputT], hub: Hub, send: Callable[[str], object], **options: Any) -> None:
+        super().__init__(agent, **options)
+        self._hub, self._send = hub, send
 
-    @property
-    def messages(self) -> list[Message]:
-        """The transcript, as the store has it now."""
-        return self._read().messages
+    def attach_to(self, run_id: str) -> EventStream[OutputT]:
+        """The stream of one of its runs, which may have ended. Raises `UnknownRunError`."""
+        head = self._read().head
+        logs = [*(head.logs or ()), *([[head.run.id, head.run.log_start]] if head.run else ())]
+        starts = [start for id, start, *_ in logs if id == run_id]
+        if not starts or (stream := self._follow(run_id, starts[0])) is None:
+            raise UnknownRunError.of(run_id)
+        return stream
 
-    @property
-    def pending(self) -> tuple[PendingCall, ...]:
-        """The calls that wait for `resume`."""
-        return self._read().pending
+    def _sibling(self, id: str | None, owner: str) -> Self:
+        return type(self)(self.agent, self._hub, self._send, store=self._store, id=id, owner=owner)
 
-    @property
-    def is_running(self) -> bool:
-        """Whether a run is queued or running, whichever process asked for it."""
-        return (latest := self._latest()) is not None and latest.is_live()
+    def _invoke(self, request: Request, options: RunOptions) -> RunResult[OutputT]:
+        self._store.refuse_transaction()
+        log, run = self._queue(request, options)
+        stream: LogStream[OutputT] = LogStream(log)
+        self._tell_listeners(stream, run)
+        stream.result().raise_if_failed()
+        return stream.result()
 
-    def start(self, prompt: Prompt | None = None, **options: Unpack[RemoteOptions]) -> EventStream[OutputT]:
-        """Queue a run. Raises `ConversationBusyError` if the last one has not ended."""
-        after = self._vacant()
-        return self._submit(after, options, prompts=read_prompt(prompt), history=self.messages)
+    def _start(self, request: Request, options: RunOptions) -> EventStream[OutputT]:
+        log, run = self._queue(request, options)
+        if run.callbacks or self._subscribers:
+            listening: LogStream[OutputT] = LogStream(log, is_bystander=True)
+            spawn(lambda: self._tell_listeners(listening, run))
+        return LogStream(log)
 
-    stream = start
+    _stream = _start
 
-    def prompt(self, prompt: Prompt | None, **options: Unpack[RemoteOptions]) -> RunResult[OutputT]:
-        """Queue a run and wait for it. A failure raises `RunError`."""
-        return _wait_for(self.start(prompt, **options))
+    def _tell_listeners(self, stream: EventStream[OutputT], run: RunState) -> None:
+        with stream:  # a listener that raises stops the run
+            for event in stream:
+                for listener in (*run.callbacks, *self._subscribers.values()):
+                    listener(event)
 
-    def retry(self, **options: Unpack[RemoteOptions]) -> RunResult[OutputT]:
-        """Go on with no prompt."""
-        return self.prompt(None, **options)
+    def _queue(self, request: Request, options: RunOptions) -> tuple[StoredLog, RunState]:
+        """Take the lease for a worker, with the job as the first entry of the log, and then send the task."""
+        plan, record = self._plan(request, options)
+        run, timing, timeout, now = plan.run, self._hub.timing, options.get("timeout"), time.time()
+        claim = replace(plan.claim, holder=None, seconds=timing.worker_timeout, log_seconds=min(timing.ttl, 1e9))
+        claim.until, claim.deadline = now + min(timing.queue_timeout, 1e9), None if timeout is None else now + timeout
+        job = Job(
+            prompts=() if plan.delivered else run.prompts,
+            replacing=request.replacing,
+            decisions=request.decisions or {},
+            context=run.context,
+            tool_choice=run.tool_choice,
+        ).dump()
+        planned = record.head.birth, record.head.revision
 
-    def resume_stream(
-        self, decisions: Mapping[str, Decision], **options: Unpack[RemoteOptions]
-    ) -> EventStream[OutputT]:
-        """Queue the rest of the paused run. The pause is used up when a worker takes it."""
-        after = self._vacant()
-        if (checkpoint := self._read().checkpoint) is None:
-            raise NotPausedError
-        return self._submit(after, options, checkpoint=checkpoint, decisions=decisions)
+        def take(head: Head) -> Change:
+            if head.run or (head.birth, head.revision) != planned:
+                raise busy_error(request)
+            head.owner, head.run, claim.log_start = head.owner or self._owner, claim, head.log_end
+            head.log(change := head.unchanged(), job)
+            return change
 
-    def resume(self, decisions: Mapping[str, Decision], **options: Unpack[RemoteOptions]) -> RunResult[OutputT]:
-        """As `resume_stream`, and wait for it. A failure raises `RunError`."""
-        return _wait_for(self.resume_stream(decisions, **options))
+        self._hub.note_conversation(run.id, self.id)
+        record.update(take)
+        log = StoredLog(self._store, self.id, run.id, claim.log_start, self.agent)
+        log.before_waiting = self._store.refuse_transaction
+        log.open()
 
-    def attach(self) -> EventStream[OutputT] | None:
-        """The stream of the latest run from its first event, or None if Redis has none."""
-        latest = self._latest()
-        return self._dispatcher.attach(latest.run_id) if latest else None
+        def send() -> None:
+            log.before_waiting = None
+            try:
+                log.cancel(run.token.reason or "") if run.token.poll() else self._send(run.id)
+            except BaseException:
+                # The message may have gone out all the same, so the run ends here only if no worker has it.
+                end_run(record, run.id, RunLostError.because("unsent"), only_queued=True)
+                raise
+            log.catch_up()
+            log.obey(run.token)
 
-    def cancel(self, reason: str = "cancelled") -> None:
-        """Stop the current run, if there is one."""
-        if latest := self._latest():
-            latest.stop(reason)
-
-    def wait_for_idle(self, timeout: float | None = None) -> bool:
-        """Wait for the current run to end. Returns False if `timeout` passed first."""
-        try:
-            if self.is_running and (stream := self.attach()):
-                stream.result(timeout)
-        except TimeoutError:
-            return False
-        return True
-
-    def __repr__(self) -> str:
-        return f"<RemoteConversation {self.id!r}>"
-
-    def _latest(self) -> Channel | None:
-        return self._dispatcher.hub.latest_run(self.id)
-
-    def _vacant(self) -> str | None:
-        """The id of the last run. The store is read only after this, when that run has saved all that it will."""
-        if (latest := self._latest()) and latest.is_live():
-            raise ConversationBusyError(BUSY)
-        return latest.run_id if latest else None
-
-    def _submit(self, after: str | None, options: RemoteOptions, **parts: Any) -> EventStream[OutputT]:
-        if unknown := options.keys() - RemoteOptions.__annotations__.keys():
-            known = ", ".join(RemoteOptions.__annotations__)
-            raise TypeError(f"{min(unknown)} is not an option of a remote run; use {known}, and read its stream.")
-        order = Order(conversation=self.id, context=options.get("context"), **parts)
-        return self._dispatcher.submit(order, options.get("cancellation_token"), options.get("timeout"), after)
+        self._store.after_commit(send)
+        return log, run
 
 
-def _wait_for(stream: EventStream[OutputT]) -> RunResult[OutputT]:
-    result = stream.result()
-    result.raise_if_failed()
-    return result
+def run_queued(agent: Agent[Any], record: Record, run_id: str, propagate: type[BaseException]) -> RunState | None:
+    """On a worker: take over the lease of a queued run, and run it. Returns None if it is not to be had."""
+    claim = read_head(record).run
+    if claim is None or claim.id != run_id or claim.holder is not None:
+        return None
+    try:
+        job = Job.load(record.store.entries(record.id, claim.log_start)[claim.log_start])
+        timeout = None if claim.deadline is None else max(claim.deadline - time.time(), 0)
+        request = Request(list(job.prompts), job.replacing, job.decisions, claim.resumes)
+        plan = make_plan(agent, record, Copy(), request, job.options(timeout))
+    except Exception as error:
+        if end_run(record, run_id, error, only_queued=True):
+            raise
+        return None  # another delivery has taken it, and changed the conversation
+    run = plan.run
+    run.id, run.propagate = run_id, (*run.propagate, propagate)
+    live = LiveRun(replace(plan, claim=claim), record, None, {}, is_private=False)
+    try:
+        live.take()
+    except (ConversationBusyError, ConversationConflictError):
+        live.clean_up()
+        return None
+    try:
+        finish(run, drive(run))
+    finally:
+        live.clean_up()
+    return run
+
+
+def end_run(record: Record, run_id: str, cause: str | Exception, *, only_queued: bool = False) -> bool:
+    """End a run without its worker. Returns whether this call did so."""
+    record.read()
+    return end_for_holder(record, run_id, lambda claim: None if only_queued and claim.holder else cause)
+
+
+def old_stored_run(agent: Agent[Any], store: Store | None, job: Job, options: RunOptions) -> RunState:
+    """The run of a job that version 1 queued. The conversation must still be as the job's copy has it."""
+    chat = Conversation(agent, store=store, id=job.conversation)
+    if chat.messages != (job.transcript() if job.checkpoint else job.history):
+        raise ConversationConflictError("The conversation changed while the run was queued; ask again.")
+    return chat.resumed_run(job.decisions, **options) if job.checkpoint else chat.new_run(list(job.prompts), **options)

@@ -1,77 +1,114 @@
-"""The Celery task that runs an order, and what Celery's own signals mean for its run."""
+"""The Celery task that runs a job, and what Celery's own signals mean for its run."""
 
 from __future__ import annotations
 
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from celery import Celery, signals
 from celery.exceptions import SoftTimeLimitExceeded
 
+from agent_sync._loop.state import RunState
 from agent_sync.agent import Agent
-from agent_sync.conversation import Conversation
+from agent_sync.conversation.record import Record
 from agent_sync.errors import describe
 from agent_sync.integrations.celery.channel import Channel, Hub
-from agent_sync.integrations.celery.errors import error_to_dict
-from agent_sync.integrations.celery.order import Order
+from agent_sync.integrations.celery.job import Job
 from agent_sync.integrations.celery.publisher import Publisher
+from agent_sync.integrations.celery.remote_conversation import end_run, old_stored_run, run_queued
 from agent_sync.log import log
-from agent_sync.stores.store import Store
+from agent_sync.runlog.errors import RunLostError, error_to_dict
+from agent_sync.stores.store import FullStore
 
-_agents: WeakKeyDictionary[Celery, dict[str, Agent[Any]]] = WeakKeyDictionary()
+
+@dataclass(frozen=True)
+class Runner:
+    """What one task runs, and where."""
+
+    agent: Agent[Any]
+    store: FullStore | None
+    hub: Hub
+
+    def run(self, run_id: str) -> None:
+        # Only one delivery wins the run, and it is never given back: that is why no tool runs twice.
+        record = self.hub.patiently(self._conversation_of, run_id)
+        run = run_queued(self.agent, record, run_id, SoftTimeLimitExceeded) if record else self._run_from_redis(run_id)
+        if run is None:
+            log.info("Run %s is skipped: it has ended, or another worker took it", run_id)
+        elif run.interruption is not None:
+            raise run.interruption
+
+    def end(self, run_id: str, cause: str, *, is_lost: bool = False, only_queued: bool = False) -> None:
+        """End a run for a worker that will not."""
+        if record := self._conversation_of(run_id):
+            end_run(record, run_id, RunLostError.because(cause) if is_lost else cause, only_queued=only_queued)
+        else:
+            Channel(self.hub, run_id).abandon("lost" if is_lost else "cancelled", cause, only_queued=only_queued)
+
+    def _conversation_of(self, run_id: str) -> Record | None:
+        id = self.store and self.hub.conversation_of(run_id)
+        return Record(self.store, id) if self.store and id else None
+
+    def _run_from_redis(self, run_id: str) -> RunState | None:
+        channel, worker = Channel(self.hub, run_id), os.urandom(8).hex()
+        if (claimed := self.hub.patiently(channel.claim, worker)) is None:
+            return None
+        try:
+            job = Job.load(claimed[0])
+            options = job.options(timeout=claimed[1])
+            if job.conversation is None:
+                run = job.to_run(self.agent, options)
+            else:
+                run = old_stored_run(self.agent, self.store, job, options)
+        except Exception as error:
+            channel.abandon("error", json.dumps(error_to_dict(error)))
+            raise
+        run.id, run.propagate = run_id, (*run.propagate, SoftTimeLimitExceeded)
+        Publisher(channel, worker, run).run()
+        return run
 
 
-def register(app: Celery, agent: Agent[Any], store: Store | None, hub: Hub, options: Mapping[str, Any]) -> Any:
+_runners: WeakKeyDictionary[Celery, dict[str, Runner]] = WeakKeyDictionary()
+
+
+def register(app: Celery, runner: Runner, options: Mapping[str, Any]) -> Any:
     """The task. Its one argument is the run's id, which is also its own."""
-    options = {"name": f"agent_sync.{agent.name}", "ignore_result": True, **options}
-    # Celery would keep the first task of that name without a word, and so run the wrong agent.
-    if _agents.setdefault(app, {}).setdefault(options["name"], agent) is not agent:
-        raise ValueError(f"This Celery app already runs an agent called {agent.name!r}; give each Agent its own name=.")
+    # Celery would keep the first task of a name without a word, and so run the wrong agent, or on the wrong store.
+    first = _runners.setdefault(app, {}).setdefault(runner.hub.task, runner)
+    if first.agent is not runner.agent:
+        raise ValueError(
+            f"This Celery app already runs an agent called {runner.agent.name!r}; give each Agent its own name=."
+        )
+    if (first.store and first.store.place) != (runner.store and runner.store.place) or first.hub.url != runner.hub.url:
+        raise ValueError(
+            f"This Celery app already runs {runner.agent.name!r} with another store or Redis;"
+            " give each RemoteAgent its own task_options={'name': ...}."
+        )
 
     def run_agent(run_id: str) -> None:
-        _work(agent, store, Channel(hub, run_id))
+        runner.run(run_id)
 
-    return app.task(run_agent, **options, shared=False, agent_sync_hub=hub)
-
-
-def _work(agent: Agent[Any], store: Store | None, channel: Channel) -> None:
-    worker = os.urandom(8).hex()
-    # Only one delivery wins the claim, and it is never given back: that is why no tool runs twice.
-    if (claimed := channel.hub.patiently(channel.claim, worker)) is None:
-        return log.info("Run %s is skipped: it has ended, or another worker took it", channel.run_id)
-    text, timeout = claimed
-    try:
-        order = Order.load(text)
-        if order.conversation is None:
-            run = order.to_run(agent, timeout=timeout)
-        else:
-            run = order.to_stored_run(Conversation(agent, store=store, id=order.conversation), timeout)
-    except Exception as error:
-        channel.abandon("error", json.dumps(error_to_dict(error)))
-        raise
-    run.propagate += (SoftTimeLimitExceeded,)
-    Publisher(Channel(channel.hub, channel.run_id, order.conversation), worker, run).run()
-    if run.interruption is not None:
-        raise run.interruption
+    options = {"ignore_result": True, **options, "name": runner.hub.task}
+    return app.task(run_agent, **options, shared=False, agent_sync_runner=runner)
 
 
 # These only end a stream sooner than its timeouts would. Celery logs a handler that raises, and goes on.
 
 
 def _on_failure(sender: Any, task_id: str, exception: BaseException, **_: Any) -> None:
-    if hub := getattr(sender, "agent_sync_hub", None):
+    if runner := getattr(sender, "agent_sync_runner", None):
         cause = f"its task failed with {type(exception).__name__} ({describe(exception).rstrip('.')})"
-        Channel(hub, task_id).abandon("lost", cause)
+        runner.end(task_id, cause, is_lost=True)
 
 
 def _on_revoked(sender: Any, request: Any, terminated: bool, expired: bool, **_: Any) -> None:
-    if hub := getattr(sender, "agent_sync_hub", None):
+    if runner := getattr(sender, "agent_sync_runner", None):
         # A second delivery may expire while the first is running well.
-        reason = "expired" if expired else "revoked"
-        Channel(hub, request.id).abandon("cancelled", reason, only_queued=not terminated)
+        runner.end(request.id, "expired" if expired else "revoked", only_queued=not terminated)
 
 
 signals.task_failure.connect(_on_failure)

@@ -1,109 +1,139 @@
-"""A conversation store on Django's ORM."""
+"""A conversation store on Django's database connections."""
 
 from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from datetime import datetime, timezone
+from functools import lru_cache, partial
 from typing import Any
 
 from django.apps import apps
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, IntegrityError, connections, transaction
 from django.db.backends.utils import CursorWrapper
-from django.db.models import QuerySet
-from django.utils import timezone
+from django.utils.timezone import get_default_timezone, is_aware, make_aware, make_naive
 
 from agent_sync.integrations.django.apps import AgentSyncConfig
-from agent_sync.stores.store import Store
+from agent_sync.stores.sql import Execute, SQLStore, with_names
 from agent_sync.worker_connections import close_worker_connections
 
-# What each turn runs is SQL, since building these through the ORM would be half of the turn's cost.
-_HEAD = "SELECT [head] FROM [agent_sync_storedconversation] WHERE [key] = %s"
-_SWAP = "UPDATE [agent_sync_storedconversation] SET [head] = %s, [written_at] = %s WHERE [key] = %s AND [head] = %s"
-_ROWS = "SELECT [data] FROM [agent_sync_storedmessage] WHERE [conversation_id] = %s ORDER BY [position]"
-_TRIM = "DELETE FROM [agent_sync_storedmessage] WHERE [conversation_id] = %s AND [position] >= %s"
-_ADD = "INSERT INTO [agent_sync_storedmessage] ([conversation_id], [position], [data]) VALUES (%s, %s, %s)"
+_NAMES = {
+    "conversations": "agent_sync_storedconversation",
+    "messages": "agent_sync_storedmessage",
+    "log": "agent_sync_storedlogentry",
+    "id": "name",
+}
+_NOT_MIGRATED = (
+    r"no such (table|column)|no column named|Unknown column|(relation|Table|column) .+ (does not|doesn't) exist"
+)
 
 
-class DjangoStore(Store):
-    """Keeps conversations in the database `using`. Inside `atomic()`, its writes are part of that transaction."""
+class DjangoStore(SQLStore):
+    """Conversations in one of Django's databases. Add "agent_sync.integrations.django" to INSTALLED_APPS, and migrate.
+
+        chat = Conversation(agent, store=DjangoStore(), id=chat_id, owner=str(request.user.pk))
+
+    Args:
+        using: The alias of the database.
+
+    Like `atomic(durable=True)`, a run refuses to begin inside a transaction, because a rollback would forget what its
+    tools have done. Django's `TestCase` is exempt, and a streamed response runs after its view's transaction.
+    """
+
+    _CREATE = (
+        "INSERT INTO [conversations] ([key], [id], [head], [written_at], [owner], [title])"
+        " VALUES (:key, :id, :new, :now, :owner, :title)"
+    )
+    _duplicate = IntegrityError
 
     def __init__(self, using: str = DEFAULT_DB_ALIAS) -> None:
         self.using = using
 
-    def head(self, id: str) -> str | None:
-        return next(iter(self._column(_HEAD, id)), None)
+    @property
+    def place(self) -> Hashable:
+        return DjangoStore, self.using
 
-    def rows(self, id: str) -> list[str]:
-        return self._column(_ROWS, id)
+    def is_shared(self) -> bool:
+        return not any(map(_is_a_tests, connections[self.using].atomic_blocks))
 
-    def write(self, id: str, old_head: str | None, new_head: str, keep: int, rows: Sequence[str]) -> bool:
-        key, now, using = _key(id), timezone.now(), self.using
-        with self._cursor() as cursor, transaction.atomic(using):
-            if old_head is None:
-                try:
-                    with transaction.atomic(using):
-                        self._conversations().create(key=key, name=id, head=new_head, written_at=now)
-                except IntegrityError:
-                    return False
-            else:
-                written_at = cursor.db.ops.adapt_datetimefield_value(now)
-                cursor.execute(_quoted(_SWAP, using), [new_head, written_at, key, old_head])
-                if not cursor.rowcount:
-                    return False
-            cursor.execute(_quoted(_TRIM, using), [key, keep])
-            if rows:
-                cursor.executemany(_quoted(_ADD, using), [(key, *row) for row in enumerate(rows, keep)])
-            return True
+    def refuse_transaction(self) -> None:
+        if self._is_in_transaction():
+            raise transaction.TransactionManagementError(
+                "A conversation on DjangoStore cannot run inside a transaction, because a rollback would forget what"
+                " its tools have done. Run it outside atomic(); under ATOMIC_REQUESTS, mark the view with"
+                " @transaction.non_atomic_requests, or return sse_response(chat.stream(...), request)."
+            )
 
-    def ids(self) -> list[str]:
-        with self._cursor():
-            return list(self._conversations().order_by("-written_at").values_list("name", flat=True))
+    def after_commit(self, function: Callable[[], object]) -> None:
+        if self._is_in_transaction() and self.is_shared():
+            transaction.on_commit(function, self.using)
+        else:
+            function()
 
-    def delete(self, id: str) -> None:
-        with self._cursor(), transaction.atomic(self.using):
-            conversation = self._conversations().filter(key=_key(id))
-            # The update takes the row's lock, so no writer can add a message behind the cascade.
-            if conversation.update(head=""):
-                conversation.delete()
+    def leave_thread(self) -> None:
+        connections[self.using].close()
 
     def __repr__(self) -> str:
         return f"DjangoStore({self.using!r})"
 
-    def _column(self, sql: str, id: str) -> list[str]:
-        with self._cursor() as cursor:
-            cursor.execute(_quoted(sql, self.using), [_key(id)])
-            return [value for (value,) in cursor.fetchall()]
-
-    def _conversations(self) -> QuerySet[Any, Any]:
-        # Models cannot be imported while Django is still importing this package.
-        from agent_sync.integrations.django.models import StoredConversation
-
-        return StoredConversation.objects.using(self.using)
+    def _is_in_transaction(self) -> bool:
+        db = connections[self.using]
+        if db.atomic_blocks:
+            return not _is_a_tests(db.atomic_blocks[-1])
+        return db.connection is not None and not db.autocommit
 
     @contextmanager
-    def _cursor(self) -> Iterator[CursorWrapper]:
+    def _reading(self) -> Iterator[Execute]:
         if not apps.is_installed(AgentSyncConfig.name):
             raise ImproperlyConfigured(f"DjangoStore needs {AgentSyncConfig.name!r} in INSTALLED_APPS; then migrate.")
         try:
             with connections[self.using].cursor() as cursor:
-                yield cursor
+                yield partial(_execute, cursor)
         except DatabaseError as error:
-            if re.search(r"no such table|(relation|Table) \S+ (does not|doesn't) exist", str(error)):
-                raise ImproperlyConfigured("DjangoStore's tables are missing; run manage.py migrate.") from error
+            if re.search(_NOT_MIGRATED, str(error)):
+                raise ImproperlyConfigured("DjangoStore's tables are missing or old; run manage.py migrate.") from error
             raise
         finally:
             close_worker_connections()
 
+    @contextmanager
+    def _writing(self, is_durable: bool = True) -> Iterator[Execute]:
+        with self._reading() as execute, transaction.atomic(self.using):
+            yield execute
 
-@cache
-def _quoted(sql: str, using: str) -> str:
-    """With each [name] quoted as that database wants."""
-    return re.sub(r"\[(\w+)]", lambda name: connections[using].ops.quote_name(name[1]), sql)
+    def _key(self, id: str) -> str:
+        return hashlib.sha256(id.encode()).hexdigest()
+
+    def _dump_time(self, time: datetime) -> Any:
+        local = time if settings.USE_TZ else make_naive(time, get_default_timezone())
+        return connections[self.using].ops.adapt_datetimefield_value(local)
+
+    def _load_time(self, value: Any) -> datetime:
+        zone = connections[self.using].timezone or get_default_timezone()
+        time: datetime = value if is_aware(value) else make_aware(value, zone)
+        return time.astimezone(timezone.utc)
 
 
-def _key(id: str) -> str:
-    return hashlib.sha256(id.encode()).hexdigest()
+def _is_a_tests(block: transaction.Atomic) -> bool:
+    """The mark by which `atomic(durable=True)` knows the transactions of a `TestCase`."""
+    return getattr(block, "_from_testcase", False)
+
+
+def _execute(cursor: CursorWrapper, sql: str, parameters: Any) -> CursorWrapper:
+    sql, names = _translated(sql, cursor.db.alias)
+    if type(parameters) is list:
+        cursor.executemany(sql, [[each[name] for name in names] for each in parameters])
+    else:
+        cursor.execute(sql, [parameters[name] for name in names])
+    return cursor
+
+
+@lru_cache(256)
+def _translated(sql: str, using: str) -> tuple[str, list[str]]:
+    """The statement as Django takes it, and the names of its parameters in order."""
+    quoted = with_names(sql, _NAMES, connections[using].ops.quote_name)
+    return re.sub(r":\w+", "%s", quoted), re.findall(r":(\w+)", quoted)

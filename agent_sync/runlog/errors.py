@@ -1,4 +1,4 @@
-"""The errors of remote runs, and how any error crosses the wire."""
+"""The errors of runs in other processes, and how any error is written to a log."""
 
 from __future__ import annotations
 
@@ -8,21 +8,32 @@ from typing import Any
 from agent_sync import errors
 from agent_sync.errors import AgentSyncError, describe
 
+_CAUSES = {
+    "died": "its process died",
+    "lapsed": "its process has not been heard from for too long",
+    "dropped": "it was dropped before it could end",
+    "deleted": "its conversation was deleted, or its log has expired",
+    "silent": "its worker has not been heard from within worker_timeout",
+    "unclaimed": "no worker took it within queue_timeout; check that one serves its queue and imports the RemoteAgent",
+    "restarted": "Redis restarted while it was queued, so a worker may or may not have begun it",
+    "forgotten": "Redis no longer has its events, after a restart, an eviction or their expiry",
+    "unreachable": "Redis has not answered within worker_timeout",
+    "unsent": "it could not be sent to the broker",
+    "disowned": "it was ended without this worker",
+}
+
 
 class RunLostError(AgentSyncError):
-    """A run ended without its worker's word. It is not started again, since its tools may have acted."""
+    """A run was ended without a word from its process. It is not started again, since its tools may have acted."""
 
-
-class UnknownRunError(AgentSyncError, LookupError, ValueError):
-    """Redis holds no run of this agent with that id."""
-
-
-class AlreadyResumedError(AgentSyncError, ValueError):
-    """A checkpoint was resumed for the second time."""
+    @classmethod
+    def because(cls, cause: str) -> RunLostError:
+        """The error for a named cause, or for one in words."""
+        return cls(f"The run was lost: {_CAUSES.get(cause, cause)}.")
 
 
 class RemoteError(AgentSyncError):
-    """Stands for a worker's exception of a class that is neither Python's nor agent_sync's."""
+    """Stands for another process's exception, of a class that is neither Python's nor agent_sync's."""
 
     def __init__(self, message: str, type_name: str = "") -> None:
         super().__init__(message)

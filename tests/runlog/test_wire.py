@@ -1,4 +1,4 @@
-"""The JSON that crosses Redis. The samples are of version 1, and must be readable by every later release."""
+"""The JSON of a run log. The samples are of version 1, and must be readable by every later release."""
 
 import json
 import sys
@@ -7,8 +7,6 @@ from datetime import datetime, timezone
 from typing import ClassVar
 
 import pytest
-
-pytest.importorskip("celery")
 
 from agent_sync import (
     AbortError,
@@ -24,12 +22,10 @@ from agent_sync import (
     UserMessage,
 )
 from agent_sync.events import AgentEnd, Event, MessageEnd, MessageUpdate
-from agent_sync.integrations.celery import RemoteError, RemoteEvent
-from agent_sync.integrations.celery.errors import error_from_dict, error_to_dict
-from agent_sync.integrations.celery.order import Order
-from agent_sync.integrations.celery.wire import dump_event, load_event, restore_output
 from agent_sync.plugins.compaction import Compacted
 from agent_sync.result import Cancellation, RunResult
+from agent_sync.runlog.errors import RemoteError, error_from_dict, error_to_dict
+from agent_sync.runlog.wire import Decoder, Encoder, RemoteEvent
 from agent_sync.testing import ScriptedModel, call, refuse
 from tests.support import python
 
@@ -46,22 +42,49 @@ END = (
 )
 
 
-def test_the_samples():
-    order = Order.load(ORDER)
-    assert (order.decisions["b"], order.context, order.dump()) == (
-        Deny("No."),
-        {"user": 7},
-        ORDER.replace(":1,", ":2,"),
-    )
-    assert (load_event(DELTA), dump_event(MessageUpdate("Hel"))) == (MessageUpdate("Hel"), DELTA)
+ENTRY = (
+    '[{"type":"agent_start","run_id":"r1"},"Hel",{"type":"message_end","message":{"role":"assistant","text":"Hel"},'
+    '"committed":true},{"type":"agent_end","result":{"status":"completed","messages":[{"role":"assistant","text":"Hel"}],'
+    '"new_messages":[],"is_typed":false},"kept":1,"last_kept":"m1","pause":null}]'
+)
+
+
+def dump_event(event):
+    return Encoder().dump(event)
+
+
+def load_event(text):
+    return Decoder(list).load(text)
+
+
+@pytest.fixture
+def job_class():
+    return pytest.importorskip("agent_sync.integrations.celery.job", exc_type=ImportError).Job
+
+
+def test_a_job_of_version_1(job_class):
+    job = job_class.load(ORDER)
+    assert (job.decisions["b"], job.context, job.conversation) == (Deny("No."), {"user": 7}, "c1")
+    assert job_class.load(job.dump()) == job
+
+
+def test_an_entry_of_version_2_takes_its_history_from_the_reader():
+    *_, end = Decoder(lambda: [UserMessage(text="Hi", id="m1")]).load_entry(ENTRY)
+    assert ([each.text for each in end.result.messages], end.result.content) == (["Hi", "Hel"], "Hel")
+    *_, end = Decoder(lambda: [UserMessage(text="Edited since", id="m2")]).load_entry(ENTRY)
+    assert [each.text for each in end.result.messages] == ["Hel"]
+
+
+def test_events_of_version_1():
+    assert load_event(DELTA) == MessageUpdate("Hel")
     result = load_event(END).result
     assert (result.messages, result.usage.input_tokens) == ([UserMessage(text="Hi")], 3)
     assert (type(result.error), result.error.status_code) == (AuthenticationError, 401)
 
 
-def test_a_newer_version_is_refused_by_name():
+def test_a_newer_version_is_refused_by_name(job_class):
     with pytest.raises(StoredDataError, match="version 3 is newer"):
-        Order.load(ORDER.replace('"version":1', '"version":3'))
+        job_class.load(ORDER.replace('"version":1', '"version":3'))
 
 
 def test_a_newer_workers_field_is_passed_over():
@@ -73,7 +96,7 @@ MESSAGES = [
     AssistantMessage(tool_calls=(ToolCall(id="1", name="f", arguments={"a": [1.5, None]}),), replay={"sig": "x"}),
     CustomMessage(kind="note", data={"a": 1}),
 ]
-RESULT = RunResult(status="completed", messages=MESSAGES, new_messages=MESSAGES[1:], extras={"mine": [1]})
+RESULT = RunResult(status="completed", messages=MESSAGES, new_messages=[], extras={"mine": [1]})
 
 
 @pytest.mark.parametrize(
@@ -140,11 +163,11 @@ def test_the_wire_can_name_only_exceptions_of_a_fixed_list(name):
 def test_the_output_has_the_type_of_the_agent_that_took_over():
     counter = Agent(ScriptedModel('{"value": [1]}'), name="counter", output_type=set[int])
     agent = Agent(ScriptedModel(call("transfer_to_counter")), output_type=bool, plugins=[Handoffs(counter)])
-    result = load_event(dump_event(AgentEnd(agent.invoke("Count")))).result
-    assert restore_output(result, agent).output == {1}
+    *_, end = Decoder(list, agent).load_entry(Encoder().dump_entry(agent.stream("Count")))
+    assert end.result.output == {1}
 
 
-def test_a_missing_extra_is_named():
+def test_a_missing_extra_is_named(job_class):
     source = """
 import sys
 sys.modules["redis"] = None

@@ -1,14 +1,12 @@
-"""The worker dies after its first event, then after its second, and so on: the reader's ending keeps the promises."""
+"""A run's process dies after each of its events in turn, and the reader's ending keeps the promises."""
 
 import pytest
 
-pytest.importorskip("celery")
-
 from agent_sync import Agent, ToolContext, create_smart_agent, tool
 from agent_sync._loop.driver import drive, finish
-from agent_sync.integrations.celery.channel import lost
-from agent_sync.integrations.celery.mirror import Mirror
-from agent_sync.integrations.celery.wire import dump_event, load_event
+from agent_sync.runlog.ending import last_events
+from agent_sync.runlog.errors import RunLostError
+from agent_sync.runlog.wire import Decoder, Encoder
 from agent_sync.testing import ScriptedModel, call, say
 from agent_sync.testing.invariants import check_run
 from tests.support import HI
@@ -57,17 +55,14 @@ def record(agent, make_run):
     run, events = make_run(agent), []
     run.context, run.outbox = [run.token], events.append
     finish(run, drive(run))
-    return [load_event(dump_event(event)) for event in events]
+    return Decoder(list).load_entry(Encoder().dump_entry(events))
 
 
 def cut(agent, make_run, seen, cause):
-    mirror = Mirror(make_run(Agent(agent.model)))
-    for event in seen:
-        mirror.note(event)
-    return [*seen, *mirror.end(cause)]
+    return [*seen, *last_events("r", make_run(agent).messages, seen, cause)]
 
 
-@pytest.mark.parametrize("cause", [lost("silent"), "revoked"], ids=["lost", "cancelled"])
+@pytest.mark.parametrize("cause", [RunLostError.because("silent"), "revoked"], ids=["lost", "cancelled"])
 @pytest.mark.parametrize("story", [busy, paused, resumed, cancelled])
 def test_a_run_can_be_ended_after_any_event(story, cause):
     agent, make_run = story()

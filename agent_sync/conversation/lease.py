@@ -1,0 +1,393 @@
+"""The holder's side of a lease: the only writer of a conversation's messages, for as long as one run lasts.
+
+Every write first finds this lease in the head, and is one compare-and-swap with that head. So a holder that has been
+given up for dead can change nothing, whatever the clocks say. Every write can also be repeated, in case one that
+raised had landed.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from math import inf
+from typing import Any
+
+from agent_sync.cancellation.token import CancellationToken
+from agent_sync.conversation import keeper
+from agent_sync.conversation.lapse import close, end_for_holder, held
+from agent_sync.conversation.processes import this_process
+from agent_sync.conversation.record import Claim, Copy, Head, Record, last_turn, shared_copies, shared_length
+from agent_sync.errors import AgentSyncError, ConversationBusyError, ConversationConflictError
+from agent_sync.events import AgentEnd, Cancelled, Event
+from agent_sync.messages import Message
+from agent_sync.result import RunResult
+from agent_sync.runlog.errors import RunLostError
+from agent_sync.stores.store import Change, waits_end_with
+
+LEASE_SECONDS = 20.0
+_UNREAD_FLUSH_SECONDS = 0.75  # so a killed process loses under a second of text
+_READ_FLUSH_SECONDS = 0.07  # every second tick
+_STOPPED_WAIT_SECONDS = 0.75
+
+BUSY = "The conversation is running; attach() to it, steer() it, cancel() it, or wait_for_idle()."
+MOVED_ON = "The conversation moved on before this run began; ask again."
+
+
+class Holder:
+    """What a lease needs of its run."""
+
+    def obey(self, claim: Claim) -> None:
+        """Act on what other processes have asked. It is called again and again, on any thread."""
+
+    def lose(self, error: Exception) -> None:
+        """The lease has gone, so the run must stop."""
+
+    def why_abandoned(self) -> str | None:
+        """The reason to end the run without its loop, if nobody will step that loop any more."""
+        return None
+
+
+_NOBODY = Holder()
+
+
+class _Patience(CancellationToken):
+    """Ends a wait for a locked store soon after the run has stopped. Ordinary contention still lets it save."""
+
+    _since = inf
+
+    def raise_if_cancelled(self) -> None:
+        if self.is_cancellation_requested:
+            self._since = min(self._since, time.monotonic())
+            if time.monotonic() > self._since + _STOPPED_WAIT_SECONDS:
+                raise AgentSyncError("The store stayed locked after the run had stopped; see what else is using it.")
+
+
+class Lease:
+    """Saves one run's messages and events. Any thread may call it.
+
+    `stored` is the transcript that the run begins from, and goes with the head that `record` last read.
+    """
+
+    def __init__(
+        self, record: Record, stored: Copy, claim: Claim, owner: str | None, holder: Holder, token: CancellationToken
+    ) -> None:
+        self.conversation_id, self.holder = record.id, holder
+        self.events: list[Event] = []
+        """The run's events so far. The holder adds to it."""
+        self.has_begun = False
+        self.has_ended = False
+        self.error: Exception | None = None
+        """Why it was lost."""
+        self._record, self._claim, self._owner = record, claim, owner
+        self._birth, self._revision = record.head.birth, record.head.revision
+        self._copy, self._saved = stored, list(stored.messages)
+        self._turn = 0 if record.head.needs_repair else last_turn(self._saved, claim.base)
+        self._is_disturbed = False  # whether another writer has edited a message
+        self.has_acted = False  # whether the run has held the lease since its loop began
+        self._written_at = time.monotonic()
+        self._seen: str | None = None
+        self._release: Callable[[], None] | None = None
+        self._lock, self._pid, self._patience = threading.RLock(), os.getpid(), _Patience(token)
+
+    @property
+    def head(self) -> Head:
+        """The head that was last read or written."""
+        return self._record.head
+
+    @property
+    def copy(self) -> Copy:
+        """The stored messages, once the run has ended, unless somebody else has changed any."""
+        is_whole = self.has_ended and not self._is_disturbed and not self.error
+        return Copy(self._copy.epoch, self._saved, self._copy.size) if is_whole else Copy()
+
+    def open(self, *, is_watched: bool) -> None:
+        """Count as alive from now. The first write takes the lease, unless somebody else has by then."""
+        if held.setdefault(self._claim.id, self) is not self:
+            raise ConversationBusyError(BUSY)
+        if is_watched and self._record.store.is_shared():
+            keeper.watch(self._record.store, self)
+
+    def renew(self) -> None:
+        """Take or keep the lease, and log the events so far."""
+        self._write(lambda head, claim: head.unchanged(is_durable=False))
+
+    def confirm(self) -> None:
+        """Make sure that the lease holds and will go on holding, and hear what others have asked."""
+        with self._lock:
+            if self._is_over():
+                return
+            claim = self._record.read().run
+            if claim and self._is_ours(claim) and not _needs_renewal(claim):
+                self.has_acted = self.has_begun
+                return self.holder.obey(claim)
+            self.renew()
+
+    def give_way(self) -> bool:
+        """Let another run have the conversation, unless this one has begun."""
+        with self._lock:
+            if self.has_begun:
+                return False
+            self.end_without_loop("closed")
+            self.error = ConversationBusyError(MOVED_ON)
+            return True
+
+    def begin(self, *, is_watched: bool) -> None:
+        """The run's loop has begun. A lease that lapsed before then is taken again by the next write, if it can be."""
+        with self._lock:
+            self.has_begun = True
+            if not self._is_over():
+                self.open(is_watched=is_watched)
+
+    def save(self, messages: list[Message], new: int, delivered: Collection[str]) -> None:
+        """Store the transcript, whose last `new` messages are the run's. The pause and `delivered` of the queue go."""
+
+        def edit(head: Head, claim: Claim) -> Change:
+            claim.base, claim.has_saved, head.pause = len(messages) - new, True, None
+            _dequeue(head, delivered)
+            return self._rewrite(head, messages)
+
+        self._write(edit, messages)
+
+    def release(
+        self, result: RunResult[Any], pause: dict[str, Any] | None, saves: bool, delivered: Collection[str]
+    ) -> None:
+        """Free the conversation, in the write that `saves` the result. If that raises, it is tried again later."""
+        cancelled = [Cancelled(result.cancelled.stage, result.cancelled.reason)] if result.cancelled else []
+        events = [event for event in self.events if type(event) is not Cancelled] + cancelled
+
+        def edit(head: Head, claim: Claim) -> Change:
+            change = head.unchanged(is_durable=False)
+            if saves:
+                change, head.pause = self._rewrite(head, result.messages), pause
+            _dequeue(head, delivered)
+            if claim.log_seconds:
+                kept = len(result.messages) if saves else shared_length(self._saved, result.messages)
+                self._log(head, claim, change, [*events, AgentEnd(result)], kept)
+            close(head, claim, result, change)
+            return change
+
+        def release() -> None:
+            try:
+                if saves or not self._remove_if_blank():
+                    self._write(edit, result.messages if saves else None)
+            finally:
+                if self.error or self.has_ended:
+                    self._hand_in(result.messages)
+            self.drop()
+            shared_copies.keep(self.conversation_id, self.copy)
+
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._release = release
+                release()
+
+    def finish_release(self) -> None:
+        """Try again a release that the store failed. If the lease has gone, the first try had landed or is moot."""
+        if not self.is_releasing:
+            return
+        with self._lock:
+            try:
+                if self._release:
+                    self._release()
+            except (ConversationConflictError, ConversationBusyError):
+                self.drop()
+
+    @property
+    def is_releasing(self) -> bool:
+        """Whether its run has ended, and the store has yet to take that."""
+        return self._release is not None
+
+    def catch_up(self) -> bool:
+        """Do now what the keeper would soon do to free the conversation. Returns whether the lease has ended."""
+        with suppress(Exception):  # the keeper tries again, and reports it
+            self.finish_release()
+            if (reason := self.holder.why_abandoned()) is not None:
+                self.end_without_loop(reason)
+        return self.has_ended
+
+    def drop(self) -> None:
+        """Stop tending the lease. If it is still in the store, whoever looks next will end its run."""
+        self.has_ended, self._release, self.holder = True, None, _NOBODY  # or the pair would wait for the collector
+        self._withdraw()
+
+    def look(self, head: str | None) -> bool:
+        if head != self._seen:
+            self._seen, claim = head, Head.load(head).run
+            if claim and claim.id == self._claim.id:
+                self.holder.obey(claim)
+                self._claim.log_seconds = claim.log_seconds
+            elif self.has_begun:
+                self._seen = "ask again"
+                return True
+        silence = time.monotonic() - self._written_at
+        if self._release or self.holder.why_abandoned() is not None:
+            return True
+        if not self.has_begun:
+            return silence > self._claim.seconds
+        has_events = len(self.events) > ((self.head.run and self.head.run.logged) or 0)
+        wait = _READ_FLUSH_SECONDS if self._claim.log_seconds else _UNREAD_FLUSH_SECONDS
+        return silence > (wait if has_events else self._claim.seconds / 4)
+
+    def work(self) -> None:
+        try:
+            with self._lock:
+                is_late = time.monotonic() - self._written_at > self._claim.seconds
+                if self._release:
+                    self._withdraw() if is_late else self.finish_release()
+                elif (reason := self.holder.why_abandoned()) is not None:
+                    self.end_without_loop(reason)
+                elif not self.has_begun:
+                    self._withdraw()
+                elif self._seen == "ask again" and self.head.run:
+                    self.confirm()
+                else:
+                    self.renew()
+        except (ConversationConflictError, ConversationBusyError):
+            self._withdraw()
+
+    def end_without_loop(self, reason: str) -> None:
+        """Free the conversation from the run's events alone, which calls none of the application's code."""
+        with self._lock:
+            if self.has_ended:
+                return
+            if self.has_begun:
+                self.renew()
+            self._record.read()
+            cause = RunLostError.because("dropped") if reason == "closed" and not self.has_begun else reason
+            if self.has_begun or not self._remove_if_blank():
+                end_for_holder(self._record, self._claim.id, lambda claim: cause)
+            self._is_disturbed = True
+            self.drop()
+
+    def _remove_if_blank(self) -> bool:
+        """A first prompt that was refused, or never sent, leaves no empty conversation behind."""
+        if self._birth or self.error or self.has_ended:
+            return False
+        head = self._record.read()
+        is_blank = not (head.count or head.queue or head.title or (head.run and head.run.log_seconds))
+        if is_blank and head.run and self._is_ours(head.run):
+            self._record.store.delete(self.conversation_id)
+        return is_blank and not self._record.read().exists
+
+    def _withdraw(self) -> None:
+        keeper.unwatch(self._record.store, self)
+        if held.get(self._claim.id) is self:
+            held.pop(self._claim.id, None)
+
+    def _is_over(self) -> bool:
+        if self.error:
+            raise self.error
+        return self.has_ended or os.getpid() != self._pid  # a forked child has a copy of the run, but not its lease
+
+    def _is_ours(self, claim: Claim) -> bool:
+        return claim.id == self._claim.id and claim.holder == this_process()
+
+    def _write(self, edit: Callable[[Head, Claim], Change], messages: list[Message] | None = None) -> None:
+        def apply(head: Head) -> Change:
+            claim = self._find_claim(head)
+            claim.until = time.time() + self._claim.seconds
+            self._is_disturbed |= head.epoch != self._copy.epoch
+            change = edit(head, claim)
+            # Once begun, the log keeps step with the transcript, or a reader of both would count some text twice.
+            if head.run and self.has_begun and (claim.logged or (messages is None and self.has_acted)):
+                self._log(head, claim, change, self.events[:])
+            return change
+
+        if os.getpid() != self._pid:
+            return
+        with self._lock:
+            if self._is_over():
+                return
+            try:
+                with waits_end_with(self._patience):
+                    self._record.update(apply)
+            except (ConversationConflictError, ConversationBusyError) as error:
+                self.error = error
+                self.holder.lose(error)
+                raise
+            head, self._written_at = self.head, time.monotonic()
+            if messages is not None:
+                self._saved += messages[len(self._saved) :]
+            self.has_acted = self.has_begun
+            self._copy = Copy(head.epoch, size=self._copy.size)
+            if head.run:
+                self.holder.obey(head.run)
+
+    def _find_claim(self, head: Head) -> Claim:
+        claim = head.run
+        if claim and claim.id == self._claim.id and claim.holder in (None, this_process()):
+            claim.holder = this_process()
+            return claim
+        if self.has_acted or self._claim.holder is None:
+            raise ConversationConflictError(
+                f"The run has lost the conversation {self.conversation_id!r}, which was deleted, or was freed after"
+                " the run had been silent for too long."
+            )
+        if claim or head.revision != self._revision or self._birth not in ("", head.birth):
+            raise ConversationBusyError(BUSY if claim else MOVED_ON)
+        if not head.exists:
+            head.owner = self._owner
+        elif self._owner not in (None, head.owner):
+            raise ConversationBusyError("Somebody else has just begun a conversation with this id; use another.")
+        head.run = Claim(**{**vars(self._claim), "log_start": head.log_end, "log_seconds": 0, "readers": {}})
+        return head.run
+
+    def _rewrite(self, head: Head, messages: list[Message]) -> Change:
+        keep = shared_length(self._saved, messages, self._turn)
+        if keep == len(messages) == head.count:
+            return head.unchanged()
+        del self._saved[keep:]  # whether the store has any more is unknown until the write returns
+        if self._is_disturbed and keep < head.count:
+            metas = {message.id: message.meta for message in self._record.between(keep, head.count)[0]}
+            tail = [each.replace(meta=each.meta | metas.get(each.id, {})) for each in messages[keep:]]
+            messages = messages[:keep] + tail
+        change = head.rewrite(messages, keep)
+        self._copy = Copy(self._copy.epoch, size=self._copy.size + sum(len(row) + 1000 for row, _ in change.rows))
+        return change
+
+    def _log(self, head: Head, claim: Claim, change: Change, events: list[Event], kept: int = 0) -> None:
+        from agent_sync.runlog.wire import Encoder
+
+        if len(events) > claim.logged:
+            encoder = Encoder(kept=kept, has_stored=claim.has_saved)
+            head.log(change, encoder.dump_entry(events[claim.logged :]))
+            claim.logged = len(events)
+
+    def _hand_in(self, messages: list[Message]) -> None:
+        """Put the results that this run has in the place of the "Outcome unknown" that others wrote for them."""
+        ours = messages[self._turn :]
+        askers = {message.id for message in ours if message.role == "assistant"}
+        results = {each.tool_call_id: each for each in ours if each.role == "tool" and each.status != "unknown"}
+        results = {id: each for id, each in results.items() if each.status not in ("waiting", "suspended")}
+        record = Record(self._record.store, self.conversation_id)
+
+        def edit(head: Head) -> Change | None:
+            edits: dict[int, Message] = {}
+            asker = None
+            for position, each in enumerate(record.messages().messages):
+                if each.role == "assistant":
+                    asker = each.id
+                elif (
+                    each.role == "tool"
+                    and each.status == "unknown"
+                    and asker in askers
+                    and each.tool_call_id in results
+                ):
+                    edits[position] = results[each.tool_call_id].replace(id=each.id, meta=each.meta)
+            return head.edit(edits) if edits else None
+
+        if results and self.has_acted:
+            record.read()
+            record.update(edit)
+
+
+def _needs_renewal(claim: Claim) -> bool:
+    return claim.until - time.time() < claim.seconds / 2
+
+
+def _dequeue(head: Head, delivered: Collection[str]) -> None:
+    if head.queue and delivered:
+        head.queue = [each for each in head.queue if each["id"] not in delivered]

@@ -1,0 +1,327 @@
+"""One run of a conversation in this process: the plugin that ties its loop to its lease, its queue and its readers."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from functools import partial
+from math import inf
+from time import monotonic
+from typing import Any
+
+from agent_sync._loop.driver import drive, finish, invoke
+from agent_sync._loop.log import LocalLog
+from agent_sync._loop.streams import OWN_THREAD, InlineStream, LogStream, Stepper, run_on_worker
+from agent_sync.cancellation.workers import spawn
+from agent_sync.conversation.lease import Holder, Lease
+from agent_sync.conversation.plan import Plan
+from agent_sync.conversation.record import Claim, Record
+from agent_sync.errors import ConversationBusyError, RunError
+from agent_sync.events import AgentEnd, AgentStart, Event, MessageEnd, ToolExecutionStart
+from agent_sync.history.stored import messages_from_dicts
+from agent_sync.log import log
+from agent_sync.messages import Message
+from agent_sync.plugin import Plugin, Run
+from agent_sync.result import RunResult
+from agent_sync.stores.store import FullStore
+
+Subscribers = dict[object, Callable[[Any], object]]
+
+_LOOK_SECONDS = 0.05
+_PATIENCE = 1.0  # how long a cancelled stream may go unread before its conversation is freed without it
+_LAST = 10**9
+
+
+class LiveRun(Plugin, Holder):
+    """Saves each message before anyone hears of it, and starts no tool without the lease.
+
+    `is_private` means that no other process can reach the store, so nothing need be polled or logged there.
+    """
+
+    hook_order = _LAST
+
+    def __init__(
+        self, plan: Plan, record: Record, owner: str | None, subscribers: Subscribers, *, is_private: bool
+    ) -> None:
+        run = self.run = plan.run
+        self.log = LocalLog(run)
+        self.lease = Lease(record, plan.stored, plan.claim, owner, self, run.token)
+        self._store: FullStore = record.store
+        self._subscribers, self._is_watched = subscribers, not is_private
+        self._pause = record.head.pause
+        self._delivered = set(plan.delivered)
+        self._awaits_answer = plan.replaces
+        self._has_tried_saving = self._is_released = False
+        # With nobody listening, the lease can be taken with the prompt, and given back with the answer.
+        self._is_unheard = not (run.callbacks or subscribers or any(run.hooks[name] for name in _HEARING_HOOKS))
+        self._is_taken_late = False
+        self._thread = threading.get_ident()
+        self._stream: Callable[[], InlineStream[Any] | None] = lambda: None
+        self._stepper: Stepper | None = None
+        self._idle: tuple[int, float] | None = None
+        self._departure: object = None
+        run.add_plugin(_FirstToHear(self))
+        run.add_plugin(self)
+        run.callbacks.append(self._announce)
+        run.on_resume = self._use_up_pause
+
+    # The three ways to run
+
+    def take(self, *, is_blocking: bool = False) -> None:
+        """Take the lease, or raise `ConversationBusyError`."""
+        self._is_unheard &= is_blocking
+        self._is_taken_late = self._is_unheard and bool(self.run.prompts) and not self._awaits_answer
+        self.lease.open(is_watched=self._is_watched)
+        if is_blocking:
+            self.log.join(LiveRun)  # the caller is a reader
+        if not self._is_taken_late:
+            self.lease.renew()
+
+    def invoke(self) -> RunResult[Any]:
+        try:
+            return invoke(self.run)
+        except RunError as error:
+            if isinstance(error.__cause__, ConversationBusyError) and error.__cause__ is self.lease.error:
+                raise error.__cause__ from None
+            raise
+
+    def stream(self) -> InlineStream[Any]:
+        """The stream is not kept alive from here, so that dropping it still hangs up."""
+        stream: InlineStream[Any] = InlineStream(self.run, self.log.readers)
+        self._stream, self._stepper = weakref.ref(stream), stream.stepper
+        return stream
+
+    def start(self) -> LogStream[Any]:
+        """Inside a transaction the worker would not see the lease, so the run begins with the commit."""
+        run, log = self.run, self.log
+
+        def begin() -> None:
+            log.before_waiting = None
+            run_on_worker(run, log)
+
+        log.before_waiting = self._store.refuse_transaction
+        if self._store.is_shared():
+            self._store.after_commit(begin)
+        else:  # no other thread can reach the store
+            self._store.refuse_transaction()
+            log.before_waiting = None
+            finish(run, drive(run))
+        return LogStream(log, owns_run=True)
+
+    @property
+    def is_active(self) -> bool:
+        return self.run.result is None and not self.lease.has_ended
+
+    @property
+    def is_of_this_thread(self) -> bool:
+        return self._thread == threading.get_ident()
+
+    def give_way(self) -> bool:
+        """A stream that has never been read yields to its own conversation's next run."""
+        return self._stepper is not None and self.run.checkpoint is None and self.lease.give_way()
+
+    def end_if_dropped(self) -> None:
+        """A stream that was collected on a foreign thread has hung up, but has not run its last hooks."""
+        if self._stepper and self.run.result is None and self._stream() is None and self.lease.has_begun:
+            self._stepper.abort()
+
+    def end_if_cancelled(self) -> None:
+        """A cancelled stream ends at its next use, which may never come."""
+        self.end_if_dropped()
+        if self.run.result is None and self.run.token.is_cancellation_requested and (stream := self._stream()):
+            stream.close()
+
+    def wait(self, timeout: float | None) -> bool:
+        """Whether the run ended, and its listeners heard so, within `timeout`."""
+        until = inf if timeout is None else monotonic() + timeout
+        stepper = self._stepper
+        if self.log.is_own_thread and not stepper and not self.log.ended.is_set():
+            raise RuntimeError(OWN_THREAD)
+        if self.log.before_waiting:
+            self.log.before_waiting()
+        if stepper and self._is_consumer(stepper) and (stream := self._stream()):
+            try:
+                return bool(stream.result(timeout))  # nobody else will take its steps
+            except TimeoutError:
+                return False
+        while True:
+            self.end_if_cancelled()
+            self.lease.catch_up()
+            if self.log.ended.wait(min(_LOOK_SECONDS, until - monotonic())):
+                return True
+            if self.lease.has_ended and (not stepper or not stepper.is_stepping) and not self._is_released:
+                return True
+            if stepper and self.run.result is not None and not stepper.is_stepping:
+                return True  # an interrupt took the place of its last event
+            if monotonic() >= until:
+                return False
+
+    def clean_up(self) -> None:
+        """After a blocking run, in case an interrupt kept it from beginning or from ending in the usual way."""
+        if not self.lease.is_releasing:
+            self.lease.drop()
+        self.log.ended.set()
+
+    def _is_consumer(self, stepper: Stepper) -> bool:
+        return (stepper.consumer.ident if stepper.consumer else self._thread) == threading.get_ident()
+
+    # What the lease asks
+
+    def obey(self, claim: Claim) -> None:
+        if claim.stops_after_turn:
+            self.run.stop_after_turn()
+        if claim.stop is not None and not self.run.token.is_cancellation_requested:
+            # A token's listeners are the application's code, which must not hold up the keeper.
+            self.run.cancel(claim.stop) if self.log.is_own_thread else spawn(partial(self.run.cancel, claim.stop))
+        self._count_readers(claim)
+
+    def _count_readers(self, claim: Claim) -> None:
+        """Those in other processes count as one."""
+        readers, now = self.log.readers, time.time()
+        if is_read := any(until > now for until in claim.readers.values()):
+            readers.join(Claim)
+        if claim.departure and claim.departure != self._departure:
+            self._departure = claim.departure
+            self.log.leave(None, *claim.departure[1:])
+        if not is_read:
+            self.log.leave(Claim, None, "")
+
+    def lose(self, error: Exception) -> None:
+        if self.run.result is None and not self._is_released:
+            self.run.fail(error)
+
+    def why_abandoned(self) -> str | None:
+        stepper = self._stepper
+        if stepper is None or stepper.is_stepping or not self.run.token.is_cancellation_requested:
+            return None
+        if self._idle is None or self._idle[0] != stepper.steps_taken:
+            self._idle = stepper.steps_taken, monotonic()
+        is_gone = self._stream() is None
+        return self.run.token.reason if is_gone or monotonic() > self._idle[1] + _PATIENCE else None
+
+    # The loop's hooks
+
+    def hear(self, event: Event) -> None:
+        """Every event, before any other plugin has it."""
+        self.lease.events.append(event)
+        if type(event) is MessageEnd:
+            if event.committed:
+                self._save(event.message)
+        elif type(event) is ToolExecutionStart:
+            self._store.refuse_transaction()
+            self.lease.confirm()
+        elif type(event) is AgentStart:
+            self.log.writer = threading.get_ident()
+            self.lease.begin(is_watched=self._is_watched)
+            self._store.refuse_transaction()
+            if not self._is_taken_late:
+                self.lease.confirm()
+
+    def child_start(self, run: Run, child: Run) -> None:
+        child.add_plugin(Fence(self.lease.confirm, run))
+
+    def before_model(self, run: Run) -> None:
+        for remark in self._queued("steer"):
+            self._deliver(remark)
+
+    def before_end(self, run: Run) -> bool:
+        if self.run.is_stopping_after_turn:
+            return False
+        self.lease.confirm()
+        for remark in (self._queued("steer") or self._queued("follow_up"))[:1]:
+            self._deliver(remark)
+            return True
+        return False
+
+    def save_result(self, run: Run, result: RunResult[Any]) -> None:
+        saves = self._has_tried_saving or (
+            bool(result.new_messages) and not (self._awaits_answer or self._pause_stands)
+        )
+        pause = self._pause if self._pause_stands else None
+        if result.status == "paused" and result.checkpoint:
+            from agent_sync._loop.pause import without_messages  # most runs never pause
+
+            pause = without_messages(result.checkpoint)
+        self._is_released, had_lost = True, self.lease.error
+        try:
+            self.lease.release(result, pause, saves, self._delivered if saves or result.blocked else ())
+        except Exception as error:
+            if error is not had_lost or (result.error is not error and self.lease.has_acted):
+                raise
+
+    @property
+    def _pause_stands(self) -> bool:
+        """Whether the run is to resume a pause, and has not yet used it up."""
+        return self.run.checkpoint is not None and not self.run.has_resumed
+
+    def _save(self, message: Message) -> None:
+        self._awaits_answer &= message.role != "assistant"
+        is_last = self._is_unheard and message.role == "assistant" and not message.tool_calls
+        if not (self._awaits_answer or self._pause_stands or is_last or self.lease.error):
+            self._has_tried_saving = True
+            self.lease.save(self.run.messages, len(self.run.new_messages), self._delivered)
+
+    def _use_up_pause(self, messages: list[Message]) -> None:
+        """From this write on, no other resume can pass, and a crash reads as "Outcome unknown"."""
+        self._store.refuse_transaction()
+        self._has_tried_saving = True
+        self.lease.save(messages, len(self.run.new_messages), ())
+
+    def _queued(self, kind: str) -> list[dict[str, Any]]:
+        queue = self.lease.head.queue or ()
+        return [remark for remark in queue if remark["kind"] == kind and remark["id"] not in self._delivered]
+
+    def _deliver(self, remark: dict[str, Any]) -> None:
+        self.run.token.raise_if_cancelled()
+        self._delivered.add(remark["id"])
+        messages = messages_from_dicts(remark["messages"])
+        self.run.guard("check_prompt", messages)
+        for message in messages:
+            self.run.commit(message)
+
+    def _announce(self, event: Event) -> None:
+        if type(event) is AgentEnd and not self.lease.has_ended:
+            try:
+                self.save_result(self.run, event.result)
+            except Exception:
+                log.warning("The end of run %s is not stored yet, and will be tried again", self.run.id)
+        if self._subscribers and self.lease.has_acted:
+            for listener in self._subscribers.copy().values():
+                try:
+                    listener(event)
+                except BaseException as error:
+                    self.run.fail(error)
+        self.log.append(event)
+        if type(event) is AgentEnd:
+            self.log.readers.stop_waiting()
+
+
+_HEARING_HOOKS = ("on_event", "check_prompt", "before_end")
+
+
+class _FirstToHear(Plugin):
+    hook_order = -_LAST
+
+    def __init__(self, live: LiveRun) -> None:
+        self._hear = live.hear
+
+    def on_event(self, run: Run, event: Event) -> None:
+        self._hear(event)
+
+
+class Fence(Plugin):
+    """Calls `confirm` before each tool of the runs inside `outer`, however deep."""
+
+    needs_deltas = False
+
+    def __init__(self, confirm: Callable[[], object], outer: Run) -> None:
+        self._confirm, self._outer = confirm, outer
+
+    def child_start(self, run: Run, child: Run) -> None:
+        child.add_plugin(self)
+
+    def on_event(self, run: Run, event: Event) -> None:
+        if type(event) is ToolExecutionStart and run is not self._outer:
+            self._confirm()
