@@ -17,6 +17,7 @@ from agent_sync.checks import check_count, check_text, listed
 from agent_sync.chunks import Chunk
 from agent_sync.errors import BrokenStreamError
 from agent_sync.jsontext import encode_json
+from agent_sync.providers.estimate import estimate_text
 from agent_sync.providers.exchange import Endpoint, Exchange
 from agent_sync.providers.faults import stream_error
 from agent_sync.providers.model import CallStatus, real_models
@@ -100,13 +101,14 @@ class HttpEmbedder:
         real_models.check(self, endpoint.base_url)  # type: ignore[arg-type]
         url = endpoint.base_url.join(self._format.route(server.path_for(self.name)))
         body = encode_json(self._format.request(texts, query))
+        ticket = endpoint.ticket(self.name, sum(map(estimate_text, texts)), token)
 
         def attempt() -> list[Vector]:
-            [answer] = Exchange(endpoint, self._format, url, body, token, CallStatus()).chunks()
+            [answer] = Exchange(endpoint, self._format, url, body, ticket, CallStatus()).chunks()
             assert isinstance(answer, _Vectors)
             return answer.vectors
 
-        vectors = server.retry.call(attempt, token, lambda *retry: None)
+        vectors = ticket.call(attempt, server.retry, lambda *retry: None)
         if len(vectors) != len(texts) or len(set(map(len, vectors))) != 1 or not vectors[0]:
             problem = f"{len(texts)} texts were sent, but the answer does not have that many vectors of one length."
             raise BrokenStreamError(problem, provider=self.provider)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from agent_sync.jsontext import encode_json
 from agent_sync.messages import Message
@@ -37,3 +37,10 @@ def estimate_request(request: ModelRequest) -> int:
     """Input tokens of a request."""
     tools = len(encode_json([(tool.name, tool.description, tool.parameters) for tool in request.tools]))
     return estimate_text(request.instructions or "") + estimate_messages(request.messages) + tools // _BYTES_PER_TOKEN
+
+
+def estimate_body(body: bytes, messages: Sequence[Message]) -> int:
+    """Input tokens of a request, quickly, from the size of its JSON. A file counts the same whatever its size."""
+    media = [each for message in messages for each in getattr(message, "media", ())] if len(body) > 8000 else ()
+    text_bytes = max(len(body) - sum(len(each.data or "") for each in media), 0)
+    return text_bytes // _BYTES_PER_TOKEN + _TOKENS_PER_MEDIA * len(media)

@@ -14,11 +14,12 @@ from requests.exceptions import ConnectTimeout, SSLError
 from urllib3 import BaseHTTPResponse
 
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.chunks import Chunk
+from agent_sync.chunks import Chunk, UsageReport
 from agent_sync.errors import AbortError, BrokenStreamError, ProviderError, ProviderTimeoutError
 from agent_sync.jsontext import decode_json
 from agent_sync.providers.address import BaseUrl
 from agent_sync.providers.faults import MAX_ERROR_BYTES, Advice, http_error, redact
+from agent_sync.providers.gate import StatedLimits, Ticket
 from agent_sync.providers.model import CallStatus
 from agent_sync.providers.wire import ANSWER_IS_WHOLE, Auth, WireFormat
 from agent_sync.transport.client import NETWORK_ERRORS, Client, drain, read_body
@@ -26,6 +27,7 @@ from agent_sync.transport.line import Line
 from agent_sync.transport.watchdog import Watchdog, is_empty
 
 _TRAILER_SECONDS = 5  # for the usage that follows a whole answer
+_SIGNATURE_SECONDS = 30  # after a longer wait at the gate, a signature or a token may have expired
 _JSON_OPENINGS = (b"{", b"[")
 _ANSWER_OPENINGS = (*_JSON_OPENINGS, b"d", b"e", b":", b"\0")  # data, event, a comment, or an AWS frame
 _REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
@@ -54,20 +56,26 @@ class Endpoint:
     connect_timeout: float
     first_output_timeout: float
     idle_timeout: float
+    limits: StatedLimits
     on_request: Callable[[SentRequest], object] | None = None
+
+    def ticket(self, model: str, tokens: float, token: CancellationToken) -> Ticket:
+        """A place in line for one call to `model`, whose input is about this many `tokens`."""
+        return Ticket((str(self.base_url), model), self.limits, tokens, token)
 
 
 class Exchange:
     """One request and its response."""
 
     def __init__(
-        self, endpoint: Endpoint, wire: WireFormat, url: str, body: bytes, token: CancellationToken, status: CallStatus
+        self, endpoint: Endpoint, wire: WireFormat, url: str, body: bytes, ticket: Ticket, status: CallStatus
     ) -> None:
         self._endpoint, self._wire, self._url, self._body = endpoint, wire, url, body
-        self._token, self._status = token, status
+        self._ticket, self._token, self._status = ticket, ticket.token, status
         self._break: Exception | None = None
         self._response: BaseHTTPResponse | None = None
         self._credentials: Mapping[str, str] = {}
+        self._tokens_used = 0
         self._has_output = self._has_sent = False
 
     def chunks(self) -> Generator[Chunk, None, None]:
@@ -78,9 +86,13 @@ class Exchange:
             self._status.on_caller(lambda: show(request))
         try:
             self._credentials = self._endpoint.auth(self._url, self._body)
+            if self._ticket.enter(self._account()) > _SIGNATURE_SECONDS:
+                self._credentials = self._endpoint.auth(self._url, self._body)
             fault = yield from self._converse()
         except ProviderError as error:
             fault = error
+        finally:
+            self._ticket.leave(self._tokens_used)
         if fault:
             # Raised outside the handler, so that no chained error carries the request and its key.
             try:
@@ -97,6 +109,7 @@ class Exchange:
         try:
             headers = {**endpoint.base_url.headers, **self._credentials, **endpoint.headers}  # the user's come last
             response = self._response = endpoint.client.post(line, self._url, headers, self._body)
+            self._ticket.read(response.headers)
             for chunk in self._decode(response):
                 if chunk.text or (chunk.is_output and not is_empty(chunk)):
                     self._has_output = True
@@ -106,6 +119,8 @@ class Exchange:
                 elif chunk is ANSWER_IS_WHOLE:
                     watchdog.hurry(min(_TRAILER_SECONDS, idle_timeout))
                 else:
+                    if type(chunk) is UsageReport:
+                        self._tokens_used = chunk.usage.total_tokens
                     yield chunk
             if not self._break:
                 drain(response)
@@ -140,6 +155,12 @@ class Exchange:
         except NETWORK_ERRORS as error:
             self._break = error
         self._token.raise_if_cancelled()
+
+    def _account(self) -> int:
+        """Equal for requests that carry the same key. An AWS signature names its key before the first comma."""
+        headers = {**self._endpoint.base_url.headers, **self._credentials, **self._endpoint.headers}
+        keys = (value.partition(",")[0] for name, value in headers.items() if _is_secret(name))
+        return hash((*keys, *self._endpoint.base_url.secrets))
 
     def _stalled(self) -> ProviderError:
         setting = "idle_timeout" if self._has_output else "first_output_timeout"

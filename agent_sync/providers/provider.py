@@ -21,9 +21,11 @@ from agent_sync.pricing import Price
 from agent_sync.providers.accumulator import Accumulator
 from agent_sync.providers.address import BaseUrl, clean_headers
 from agent_sync.providers.call import ModelCall
+from agent_sync.providers.estimate import estimate_body
 from agent_sync.providers.exchange import Endpoint, Exchange, SentRequest
 from agent_sync.providers.faults import PLAIN_ADVICE, Advice
 from agent_sync.providers.fitting import fit_request, fit_settings
+from agent_sync.providers.gate import StatedLimits
 from agent_sync.providers.model import CallStatus, ModelRequest, ToolSpec, real_models
 from agent_sync.providers.profiles import Profile, lesson_in, profile_of
 from agent_sync.providers.replay import Replays
@@ -57,6 +59,9 @@ class Provider:
         connect_timeout: float | None = 10,
         first_output_timeout: float | None = 600,
         idle_timeout: float | None = 300,
+        requests_per_minute: float | None = None,
+        tokens_per_minute: float | None = None,
+        max_concurrency: int | None = None,
         on_request: Callable[[SentRequest], object] | None = None,
     ) -> None:
         if on_request is not None and not callable(on_request):
@@ -80,6 +85,7 @@ class Provider:
             connect_timeout=min(inf if connect_timeout is None else connect_timeout, 86400),
             first_output_timeout=inf if first_output_timeout is None else first_output_timeout,
             idle_timeout=inf if idle_timeout is None else idle_timeout,
+            limits=StatedLimits(requests_per_minute, tokens_per_minute, max_concurrency),
             on_request=on_request,
         )
         self.lessons: dict[str, dict[str, Any]] = {}
@@ -245,9 +251,10 @@ class HttpModel:
             error.provider = self.provider
             raise
         body = encode_json(self._body(wire, request))
+        ticket = endpoint.ticket(self.name, estimate_body(body, request.messages), token)
 
         def read_to_first_output() -> tuple[list[Chunk], Generator[Chunk, None, None]]:
-            head, rest = [], Exchange(endpoint, wire, url, body, token, status).chunks()
+            head, rest = [], Exchange(endpoint, wire, url, body, ticket, status).chunks()
             for chunk in rest:
                 head.append(chunk)
                 if chunk.is_output:
@@ -257,7 +264,7 @@ class HttpModel:
         def announce(attempt: int, delay: float, error: ProviderError) -> None:
             status.on_retry(RetryNotice(attempt, delay, str(error)))
 
-        head, rest = provider.retry.call(read_to_first_output, token, announce)
+        head, rest = ticket.call(read_to_first_output, provider.retry, announce)
         tag = self.profile.think_tag
         return without_think_tags(chain(head, rest), tag) if tag else chain(head, rest), rest
 

@@ -27,6 +27,7 @@ def create_provider(
     a tenant who has set an address and no key is never sent yours.
 
     All take `headers`, `retry`, `stream`, `connect_timeout`, `first_output_timeout`, `idle_timeout` and `on_request`.
+    For a limit that you know, they take `requests_per_minute`, `tokens_per_minute` and `max_concurrency`.
     Some also take `api_version`, `credentials`, `region`, `profile`, `project` or `location`.
     """
     if name not in _MODULES:

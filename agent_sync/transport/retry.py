@@ -63,7 +63,7 @@ class Retry:
             return backoff(state) if asked is None else asked
 
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: self._may_pass(error, token)),
+            retry=tenacity.retry_if_exception(lambda error: self.may_pass(error, token)),
             stop=tenacity.stop_after_attempt(self.max_retries + 1),
             wait=wait,
             before_sleep=lambda state: announce(state.attempt_number, state.upcoming_sleep, _failure(state.outcome)),
@@ -75,7 +75,8 @@ class Retry:
     def _least_delay(self) -> float:
         return min(self.base_delay * 0.75, self.max_delay)
 
-    def _may_pass(self, error: BaseException, token: CancellationToken) -> bool:
+    def may_pass(self, error: BaseException, token: CancellationToken) -> bool:
+        """Whether another try could succeed in the time that is allowed."""
         if not isinstance(error, ProviderError) or not error.retryable or token.is_cancellation_requested:
             return False
         return error.retry_after is None or error.retry_after <= min(self.max_retry_after, token.deadline - monotonic())
