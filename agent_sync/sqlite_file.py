@@ -29,6 +29,7 @@ class SQLiteFile:
         version: The newest format that the caller knows.
         upgrade: Brings a file from the given version, which is 0 for a new one, to `version`, inside a transaction.
         timeout: How many seconds to wait for another thread's or process's lock.
+        write_ahead: False keeps everything in the one file, so that it can be copied or committed at any time.
     """
 
     def __init__(
@@ -38,6 +39,8 @@ class SQLiteFile:
         version: int,
         upgrade: Callable[[sqlite3.Connection, int], object],
         timeout: float,
+        *,
+        write_ahead: bool = True,
     ) -> None:
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
@@ -49,6 +52,7 @@ class SQLiteFile:
         if os.path.isdir(self.path):
             raise IsADirectoryError(f"{self.path} is a folder; name a file in it.")
         self._application_id, self._version, self._upgrade, self._timeout = application_id, version, upgrade, timeout
+        self._journal_mode = "WAL" if write_ahead else "DELETE"
         with _registry_lock:
             _files.add(self)
             # SQLite gives its other files this one's mode. Closing a file that is in use would drop SQLite's locks.
@@ -77,12 +81,12 @@ class SQLiteFile:
         finally:
             self._lock.release()
 
-    def execute_when_free(self, db: sqlite3.Connection, sql: str, token: CancellationToken) -> list[Any]:
+    def execute_when_free(self, db: sqlite3.Connection, sql: str, token: CancellationToken, *values: Any) -> list[Any]:
         """Run a statement that needs a lock on the file. SQLite's own wait is kept short, as it cannot be cancelled."""
         until = monotonic() + self._timeout
         while True:
             try:
-                return db.execute(sql).fetchall()
+                return db.execute(sql, values).fetchall()
             except sqlite3.OperationalError as error:
                 if "locked" not in str(error):
                     raise
@@ -123,7 +127,7 @@ class SQLiteFile:
                     db.execute(f"PRAGMA application_id = {self._application_id}")
                     db.execute(f"PRAGMA user_version = {self._version}")
                 self.execute_when_free(db, "COMMIT", token)
-            for setting in ("journal_mode = WAL", "synchronous = FULL", "secure_delete = ON"):
+            for setting in (f"journal_mode = {self._journal_mode}", "synchronous = FULL", "secure_delete = ON"):
                 self.execute_when_free(db, f"PRAGMA {setting}", token)
         except BaseException:
             db.close()

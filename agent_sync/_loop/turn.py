@@ -261,7 +261,8 @@ def _call_model(
         return None
     message = run.call(answer.whole)
     answer.is_spent = True
-    run.spend(answer.charge(message.usage))
+    for charge in answer.charges(message.usage):
+        run.spend(charge)
     if message.tool_calls:
         from agent_sync.tools.slips import repair_calls  # an agent with no tools never loads it
 
@@ -376,8 +377,8 @@ def cut_answer(run: RunState, stop_reason: StopReason) -> AssistantMessage:
     # A whole answer that a hook crashed on or denied is not kept; one whose hook was only cancelled is.
     if answer and not (answer.is_spent and (cause is not None or run.outcome[0] != "cancelled")):
         cut = answer.cut(stop_reason, error_message)
-        if not answer.is_spent:
-            run.spend(answer.charge(cut.usage))
+        for charge in () if answer.is_spent else answer.charges(cut.usage):
+            run.spend(charge)
         if not cut.is_blank and not run.hooks.withholds_text:
             return run.append(cut)  # type: ignore[return-value]
     source = answer.source if answer else run.known_model

@@ -101,6 +101,10 @@ class Accumulator:
         usage = self._estimate_usage() if may_be_billed else EMPTY_USAGE
         return self._message(stop_reason=stop_reason, error_message=error_message, usage=usage)
 
+    def charges(self, usage: Usage) -> list[Charge]:
+        """All that is owed for a call whose answer used `usage`."""
+        return self._request.status.bill(self.charge(usage))
+
     def charge(self, usage: Usage) -> Charge:
         """`usage`, as owed for the model that really answered."""
         return Charge(self.source.provider, self.source.name, usage, self.source.price)

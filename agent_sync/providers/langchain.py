@@ -55,6 +55,11 @@ class _LangChainModel:
         names = (getattr(chat_model, attribute, None) for attribute in ("model_name", "model", "model_id"))
         self.name = next((name for name in names if name and isinstance(name, str)), type(chat_model).__name__)
 
+    @property
+    def settings(self) -> list[Any]:
+        """What a cache or a journal knows this model by, beside its name."""
+        return [getattr(self._chat, "kwargs", None), *(model._identifying_params for model in _models_in(self._chat))]
+
     def check(self, request: ModelRequest) -> None:
         self._fit(request)
 

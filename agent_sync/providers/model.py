@@ -10,6 +10,7 @@ from agent_sync.cancellation.token import CancellationToken
 from agent_sync.chunks import Chunk, RetryNotice
 from agent_sync.errors import ProviderError
 from agent_sync.messages import Message
+from agent_sync.pricing import Charge
 
 
 class ToolSpec(Protocol):
@@ -28,6 +29,8 @@ class CallStatus:
     """
 
     sent: bool = True
+    bill: Callable[[Charge], list[Charge]] = lambda charge: [charge]
+    """Turns the charge for the answer into what is really owed: nothing for a replay, and more for a hedge."""
     first_output_at: float | None = None
     """When output began to arrive, by `time.perf_counter`. It is set for the model."""
     on_retry: Callable[[RetryNotice], object] = lambda notice: None

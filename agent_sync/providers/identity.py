@@ -1,0 +1,76 @@
+"""Models, tools and messages as plain data that is equal whenever they would get the same kind of answer.
+
+`CachedModel` and the journal of `map` know a request by this. It is the same in every process, and holds no key.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, is_dataclass
+from hashlib import sha256
+from typing import Any
+
+from agent_sync.messages import Media, Message
+from agent_sync.providers.model import Model, ToolSpec
+
+
+def digest(value: Any) -> str:
+    """A short name for JSON data. The order of an object's keys does not count."""
+    return sha256(json.dumps(value, sort_keys=True, default=repr).encode()).hexdigest()[:32]
+
+
+def describe_model(model: Model) -> Any:
+    """Its name and settings. A model of your own can have a `settings` attribute of JSON data, which then counts."""
+    if members := getattr(model, "models", None):
+        return [*map(describe_model, members)] if members[1:] else describe_model(members[0])
+    settings: Any = getattr(model, "settings", None)
+    if is_dataclass(settings) and not isinstance(settings, type):
+        settings = {name: value for name, value in asdict(settings).items() if value is not None}
+        if "extra_body" in settings:  # some gateways take a key there
+            settings["extra_body"] = digest(settings["extra_body"])
+    elif settings is not None:
+        settings = digest(settings)
+    return {"name": f"{model.provider}:{model.name}", "api": model.api, **_present(settings=settings)}
+
+
+def addresses_of(model: Model) -> list[str]:
+    """The servers behind a model. Two of them can serve different models under one name."""
+    if members := getattr(model, "models", None):
+        return [address for member in members for address in addresses_of(member)]
+    return [str(provider.endpoint.base_url)] if (provider := getattr(model, "served_by", None)) else []
+
+
+def describe_tools(tools: Iterable[ToolSpec]) -> list[dict[str, Any]]:
+    """What a model is told of them."""
+    return [
+        {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+        | _present(hosted=getattr(tool, "hosted_options", None))
+        for tool in tools
+    ]
+
+
+def describe_messages(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """What they say. Calls are numbered, since their ids are random."""
+    numbers: dict[str, int] = {}
+    described = []
+    for message in messages:
+        fields = _present(text=message.text, media=[*map(_describe_media, getattr(message, "media", ()))])
+        if message.role == "assistant":
+            numbers |= {call.id: number for number, call in enumerate(message.tool_calls, 1)}
+            calls = [[call.name, call.invalid_arguments or call.arguments] for call in message.tool_calls]
+            fields |= _present(calls=calls)
+        elif message.role == "tool":
+            fields |= _present(call=numbers.get(message.tool_call_id), is_error=message.is_error)
+        elif message.role == "custom":
+            fields |= _present(kind=message.kind, data=message.data)
+        described.append({"role": message.role, **fields})
+    return described
+
+
+def _describe_media(media: Media) -> list[Any]:
+    return [media.media_type, media.name, media.position, digest(media.data or media.url)]  # a URL may be signed
+
+
+def _present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
