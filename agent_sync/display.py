@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from html import escape
 
 from agent_sync.jsontext import well_formed
-from agent_sync.messages import AssistantMessage, Citation, Message, ToolCall, ToolResultMessage
+from agent_sync.messages import AssistantMessage, Citation, Media, Message, ToolCall, ToolResultMessage
 
 _LONGEST_FOLD = 10_000  # characters: a notebook's file holds all that it displays
 
@@ -49,9 +50,7 @@ def _answer(message: AssistantMessage, results: dict[str, ToolResultMessage]) ->
         details = (json.dumps(each, ensure_ascii=False) for each in (hosted.arguments, hosted.output) if each)
         yield _fold(hosted.name, *details)
     yield from _cited_text(message)
-    for media in message.media:  # only one that is held as data, since the browser would fetch an address unasked
-        if media.data and media.media_type.startswith("image/"):
-            yield f'<img style="max-width:100%" alt="A generated image" src="{escape(media.as_url())}">'
+    yield from map(_image, message.media)
     if message.stop_reason in ("aborted", "error", "length"):
         yield _block(_NOTE, "(cut short)")
     for call in message.tool_calls:
@@ -91,7 +90,17 @@ def _arguments(call: ToolCall) -> str:
 def _tool(name: str, arguments: str, result: ToolResultMessage | None) -> str:
     if result is None:
         return _fold(f"{name} …", arguments)
-    return _fold(f"{name} {'✗' if result.is_error else '✓'}", arguments, result.text)
+    images = "".join(map(_image, result.media))
+    return _fold(f"{name} {'✗' if result.is_error else '✓'}", arguments, result.text) + images
+
+
+def _image(media: Media) -> str:
+    """Only bytes that are in the message are drawn, so a browser fetches nothing. An SVG's scripts do not run."""
+    name = escape(media.name or media.media_type)
+    if media.data and re.fullmatch(r"image/[\w.+-]+", media.media_type):
+        source = escape(f"data:{media.media_type};base64,{media.data}")
+        return f'<div><img src="{source}" alt="{name}" style="max-width:100%"></div>'
+    return f'<div style="{_NOTE}">[{name}]</div>'
 
 
 def _fold(title: str, *texts: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from agent_sync._loop.streams import EventStream
 from agent_sync.display import transcript_html
 from agent_sync.errors import missing_extra
-from agent_sync.events import AgentEnd, Event, MessageEnd, MessageUpdate, ToolExecutionStart
+from agent_sync.events import AgentEnd, Event, MessageEnd, MessageStart, MessageUpdate, ToolExecutionStart
 from agent_sync.jsontext import well_formed
 from agent_sync.messages import AssistantMessage, Message
 
@@ -22,9 +22,10 @@ _CHARACTERS_A_SECOND = 100_000  # each frame is the whole answer, so long ones a
 
 
 def show(stream: EventStream[Any]) -> None:
-    """Stream a run into the cell as rendered text, with tool calls folded; `stream.result()` then has its result.
+    """Stream a run into the cell as rendered text, with tool calls folded and the images that they return drawn.
 
-    Interrupting the kernel hangs up and leaves the text so far. A run that fails raises `RunError`.
+    `stream.result()` then has its result. Interrupting the kernel hangs up and leaves the text so far. A run that fails
+    raises `RunError`.
     """
     if not isinstance(stream, EventStream):
         raise TypeError(
@@ -43,18 +44,20 @@ def show(stream: EventStream[Any]) -> None:
 
 
 class _Cell:
-    """One output of the cell, redrawn in place."""
+    """An output of the cell, redrawn in place. After an image a new one begins, so the image is not sent again."""
 
     def __init__(self) -> None:
-        self._output: Any = DisplayHandle()  # type: ignore[no-untyped-call]
         self._messages: list[Message] = []
+        self._first_shown = 0
         self._deltas: list[str] = []
         self._status = "running"
         self._is_stale = False
         self._next_frame = 0.0
 
     def open(self) -> None:
-        self._output.display(self._frame(), raw=True)
+        output: Any = DisplayHandle()  # type: ignore[no-untyped-call]
+        self._output = output
+        self._output.display(self._frame(self._status), raw=True)
 
     def follow(self, event: Event | None) -> None:
         match event:
@@ -65,18 +68,26 @@ class _Cell:
                 self._deltas.clear()
                 self._messages += [message] if committed else []
                 self._is_stale = True
+            case MessageStart("assistant") if any(m.role == "tool" and m.media for m in self._shown()):
+                self._output.update(self._frame(status=None), raw=True)
+                self._first_shown = len(self._messages)
+                self.open()
             case ToolExecutionStart():  # the tool will hold this thread
                 self._next_frame = 0
             case AgentEnd(result):
                 self._messages, self._deltas, self._status = list(result.new_messages), [], result.status
                 self._is_stale, self._next_frame = True, 0
         if self._is_stale and monotonic() >= self._next_frame:
-            self._output.update(self._frame(), raw=True)
+            self._output.update(self._frame(self._status), raw=True)
 
-    def _frame(self) -> dict[str, str]:
-        shown = [message for message in self._messages if message.role != "user"]  # the prompt is in the cell's code
+    def _shown(self) -> list[Message]:
+        """The prompt is left out, because it is in the cell's code."""
+        return [message for message in self._messages[self._first_shown :] if message.role != "user"]
+
+    def _frame(self, status: str | None) -> dict[str, str]:
+        shown = self._shown()
         shown.append(AssistantMessage(text="".join(self._deltas)))
-        html = transcript_html(shown, self._status)
+        html = transcript_html(shown, status)
         self._is_stale = False
         self._next_frame = monotonic() + max(_FRAME_SECONDS, len(html) / _CHARACTERS_A_SECOND)
         text = "\n\n".join(message.text for message in shown if message.role == "assistant" and message.text)
