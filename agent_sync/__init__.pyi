@@ -3,6 +3,8 @@ from agent_sync._loop.streams import EventStream as EventStream
 from agent_sync.agent import Agent as Agent
 from agent_sync.agent import agent_loop as agent_loop
 from agent_sync.agent import agent_loop_continue as agent_loop_continue
+from agent_sync.batch.job import MapOptions as MapOptions
+from agent_sync.batch.results import Results as Results
 from agent_sync.cancellation.token import CancellationToken as CancellationToken
 from agent_sync.children import child_steps as child_steps
 from agent_sync.children import run_child as run_child
@@ -72,6 +74,7 @@ from agent_sync.plugins.trace_sinks import JsonLinesSink as JsonLinesSink
 from agent_sync.plugins.trace_sinks import TraceRecord as TraceRecord
 from agent_sync.plugins.tracing import Tracing as Tracing
 from agent_sync.pricing import Price as Price
+from agent_sync.providers.cached import CachedModel as CachedModel
 from agent_sync.providers.embedding import Embedder as Embedder
 from agent_sync.providers.fallback import FallbackModel as FallbackModel
 from agent_sync.providers.langchain import from_langchain_model as from_langchain_model

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, overload
 
 from agent_sync._loop.driver import RunOptions, invoke, new_run, resumed_run
@@ -20,6 +20,8 @@ from agent_sync.tools.tool import Approval, Enabled, Tool
 if TYPE_CHECKING:
     from typing_extensions import TypeForm, TypeVar, Unpack
 
+    from agent_sync.batch.job import MapOptions
+    from agent_sync.batch.results import Results
     from agent_sync.plugins.guardrails import Guardrail
 
     OtherT = TypeVar("OtherT")
@@ -193,6 +195,37 @@ class Agent(LoopConfig, Generic[OutputT]):
     ) -> EventStream[OutputT]:
         """Go on with a paused run, as `stream` does."""
         return InlineStream(self.resumed_run(checkpoint, decisions, **options))
+
+    def map(self, prompts: Iterable[Prompt], **options: Unpack[MapOptions]) -> Results[OutputT]:
+        """Run once for each prompt, several at a time on worker threads, and return the results in order.
+
+            results = agent.map(tickets.text, concurrency=32, max_cost=5)
+            tickets["label"] = results.outputs
+
+        A row that fails is only an "error" result, but a fault that every row would meet, such as a wrong key, ends the
+        job early. Ctrl-C hangs up all rows, and the exception's `agent_result` holds the results so far.
+
+        Args:
+            prompts: A list, a pandas or polars column, or any other iterable.
+            options: The keywords of `MapOptions`.
+        """
+        from agent_sync.batch.local import local_job
+
+        return local_job(self, prompts, options).collect()
+
+    def imap(
+        self, prompts: Iterable[Prompt], **options: Unpack[MapOptions]
+    ) -> Generator[tuple[int, RunResult[OutputT]], None, None]:
+        """As `map`, but yield each prompt's position and result as its run ends, from an input of any length.
+
+            for position, result in agent.imap(open("questions.txt")):
+                print(position, result.content)
+
+        If you `break` out of the loop, the rows in flight are hung up.
+        """
+        from agent_sync.batch.local import local_job
+
+        return local_job(self, prompts, options).stream()
 
     def as_tool(
         self,

@@ -115,6 +115,7 @@ class RunState(Run):
 
         self.budget = Budget(DEFAULT_LIMITS, checkpoint.spent if checkpoint else None)
         self.target_budgets: dict[str, Budget] = {}
+        self.job_budget: Budget | None = None  # shared by the rows of a `map`
         self._own_budgets: tuple[Budget, ...] = (self.budget,)
         self._limits = DEFAULT_LIMITS
 
@@ -294,11 +295,13 @@ class RunState(Run):
         return self.last_turn_limit() is not None
 
     def budgets(self) -> Iterator[tuple[RunState, Budget]]:
-        """All that this run spends from, with their owners: its own, a handoff target's, and its ancestors'."""
+        """All that this run spends from, with their owners: its own, a handoff target's, its job's, its ancestors'."""
         run: RunState | None = self
         while run:
             for budget in run._own_budgets:
                 yield run, budget
+            if run.job_budget:
+                yield run, run.job_budget
             run = run.parent
 
     def spend(self, charge: Charge) -> None:

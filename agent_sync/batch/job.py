@@ -1,0 +1,313 @@
+"""One call of `map` or `imap`: it hands rows to workers, collects their results, and stops them all together.
+
+The caller's thread reads the input, draws the progress and yields the results. It starts a row only as it takes one
+that has ended, so at most `concurrency` rows exist at a time, however long the input or slow the consumer.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Generator, Iterable, Mapping, Sized
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from functools import partial
+from math import inf, isnan
+from time import monotonic
+from typing import Any, Protocol, TypedDict
+
+from agent_sync.batch.progress import Bar, wants_bar
+from agent_sync.batch.results import Results
+from agent_sync.cancellation.inbox import Inbox
+from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
+from agent_sync.cancellation.workers import spawn
+from agent_sync.checks import check_count, check_given, check_seconds
+from agent_sync.errors import AuthenticationError, ProviderError, RateLimitError, describe, is_interrupt
+from agent_sync.history.reading import Prompt, read_prompt
+from agent_sync.history.repair import repair
+from agent_sync.limits import Limits
+from agent_sync.log import log
+from agent_sync.messages import Frozen, Message
+from agent_sync.providers.gate import in_job
+from agent_sync.result import Cancellation, RunResult
+from agent_sync.worker_connections import close_worker_connections
+
+_TICK_SECONDS = 0.5
+_GRACE_SECONDS = 2.0  # for rows whose tools are still running when the caller leaves
+
+
+class MapOptions(TypedDict, total=False):
+    """The keywords of `map`, `imap` and `evaluate`."""
+
+    concurrency: int
+    """How many rows run at once. The default is 16."""
+    max_cost: float | None
+    """US dollars for the whole job. No model call begins once they are spent, and rows left over are "limited"."""
+    progress: bool | None
+    """Whether to draw a bar. By default there is one in a terminal or a notebook, if tqdm is installed."""
+    context: Any
+    """The `context` of every row's run."""
+    cancellation_token: TokenLike | None
+    """A `CancellationToken`, an event or a function that stops the whole job."""
+    timeout: float | None
+    """A deadline in seconds for each row."""
+
+
+@dataclass(eq=False, slots=True)
+class Row:
+    """One prompt on its way through a job."""
+
+    index: int
+    prompt: list[Message]
+    result: RunResult[Any] | None = None
+    seconds: float | None = None
+    """None if it did not run."""
+    is_replayed: bool = False
+    transcript: Callable[[], Iterable[Message]] = tuple
+    """What it has committed so far."""
+
+
+class Runner(Protocol):
+    """Where and how a job's rows are run."""
+
+    name: str
+    has_journal: bool
+
+    def plan(self, row: Row) -> Callable[[CancellationToken], RunResult[Any]]:
+        """What runs the row on a worker. It is called on the caller's thread, in the order of the input."""
+
+    def is_spent(self) -> bool:
+        """Whether the job's `max_cost` is used up."""
+
+    def close(self) -> None:
+        """The job is over."""
+
+
+class Job:
+    """Checks its arguments when it is made, and runs when `collect` or `stream` is called."""
+
+    def __init__(
+        self,
+        prompts: Iterable[Prompt],
+        options: MapOptions,
+        make_runner: Callable[[], Runner],
+        propagate: tuple[type[BaseException], ...] = (),
+    ) -> None:
+        if unknown := options.keys() - MapOptions.__annotations__.keys():
+            raise TypeError(f"{min(unknown)} is not an option of map; use {', '.join(MapOptions.__annotations__)}.")
+        self._prompts, self._propagate = _checked_prompts(prompts), propagate
+        self._concurrency: int = options.get("concurrency", 16)
+        check_count("concurrency", self._concurrency)
+        check_given(concurrency=self._concurrency)
+        check_seconds("timeout", options.get("timeout"))
+        Limits(max_cost=options.get("max_cost"))
+        progress = options.get("progress")
+        self._has_bar = wants_bar(False if progress is None and ambient_token.get() else progress)
+        self._token = CancellationToken(options.get("cancellation_token"), ambient_token.get())
+        self._running: dict[int, Row] = {}
+        self._ended: Inbox[Row] = Inbox()
+        self._interruption: BaseException | None = None
+        self._faults = _Faults()
+        self._runner = make_runner()
+
+    def collect(self) -> Results[Any]:
+        """Run every row. An interrupt goes on to the caller, with the results so far as its `agent_result`."""
+        labels = getattr(self._prompts, "index", None)
+        with closing(self._runner):
+            self._prompts = prompts = list(self._prompts)
+            rows: list[Any] = [None] * len(prompts)
+            seconds: list[float | None] = [None] * len(prompts)
+
+            def keep(row: Row) -> None:
+                rows[row.index], seconds[row.index] = row.result, row.seconds
+
+            def results() -> Results[Any]:
+                unbegun = self._unbegun()
+                return Results([row or unbegun for row in rows], seconds, labels if hasattr(labels, "dtype") else None)
+
+            try:
+                with closing(self._run(keep)) as ended:
+                    for _ in ended:
+                        pass
+            except BaseException as error:
+                vars(error)["agent_result"] = results()
+                raise
+            return results()
+
+    def stream(self) -> Generator[tuple[int, RunResult[Any]], None, None]:
+        """Yield each row as it ends. If the job stops early, so does the reading of an input that has no length."""
+        with closing(self._runner), closing(self._run(lambda row: None)) as ended:
+            count = 0
+            for row in ended:
+                assert row.result is not None
+                yield row.index, row.result
+                count += 1
+            for index in range(count, len(self._prompts)) if isinstance(self._prompts, Sized) else ():
+                yield index, self._unbegun()
+
+    def _run(self, keep: Callable[[Row], object]) -> Generator[Row, None, None]:
+        """Rows as they end. `keep` also gets those that end after the caller has left."""
+        total = len(self._prompts) if isinstance(self._prompts, Sized) else None
+        bar = Bar(self._runner.name, total) if self._has_bar else None
+        inputs = enumerate(self._prompts)
+        stop_watching = self._token.on_cancellation_requested(lambda: None)  # one poller reads the flags for all rows
+        try:
+            while True:
+                while len(self._running) < self._concurrency and (entry := next(inputs, None)):
+                    if not self._begin(*entry):
+                        inputs = enumerate(())
+                if not self._running:
+                    return
+                while not (row := self._ended.get(monotonic() + _TICK_SECONDS if bar else inf)):
+                    assert bar is not None
+                    bar.tick()
+                keep(row)
+                del self._running[row.index]
+                if self._interruption is not None:
+                    raise self._interruption
+                assert row.result is not None
+                if row.seconds is not None:
+                    self._faults.note(row.result)
+                if bar and row.result.status != "cancelled":
+                    bar.count(row.result, has_run=row.seconds is not None)
+                yield row
+        except BaseException as error:
+            self._token.cancel("closed" if isinstance(error, GeneratorExit) else "interrupted")
+            self._wind_down(keep)
+            raise
+        finally:
+            stop_watching()
+            if bar:
+                bar.close()
+
+    def _begin(self, index: int, prompt: Any) -> bool:
+        """Start a row, and return whether any more should be read."""
+        row = Row(index, [])
+        # Out of budget, a journal still has rows to give that cost nothing.
+        may_replay = self._runner.has_journal and isinstance(self._prompts, Sized)
+        is_stopped = self._token.is_cancellation_requested or self._faults.common
+        goes_on = not is_stopped and (may_replay or not self._runner.is_spent())
+        self._running[index] = row
+        try:
+            if goes_on:
+                row.prompt = _checked_prompt(prompt)
+                spawn(partial(self._work, row, self._runner.plan(row)))
+                return True
+            row.result = self._unbegun()
+        except BaseException as error:
+            if is_interrupt(error) or isinstance(error, self._propagate):
+                del self._running[index]
+                raise
+            row.result = failed(error)
+        self._ended.put(row)
+        return goes_on
+
+    def _work(self, row: Row, run: Callable[[CancellationToken], RunResult[Any]]) -> None:
+        in_job.set(self._faults.has_completed)
+        began = monotonic()
+        try:
+            result = run(self._token)
+        except BaseException as error:
+            result = vars(error).get("agent_result") or failed(error)
+            if is_interrupt(error) or isinstance(error, self._propagate):
+                self._interruption = self._interruption or error
+                self._token.cancel("interrupted")
+        row.result, row.seconds = result, None if row.is_replayed else monotonic() - began
+        try:
+            close_worker_connections()
+        finally:
+            self._ended.put(row)
+
+    def _wind_down(self, keep: Callable[[Row], object]) -> None:
+        """Let the rows that were hung up end. A second Ctrl-C ends the wait."""
+        until = monotonic() + _GRACE_SECONDS
+        try:
+            for row in self._running.values():
+                while row.result is None and self._ended.get(until):
+                    pass
+        finally:
+            for row in self._running.values():
+                if row.result is None:  # it is in a tool, on a thread that no signal reaches
+                    messages = repair(row.transcript())
+                    keep(Row(row.index, [], _cancelled(self._token.reason or "", messages)))
+                else:
+                    keep(row)
+
+    def _unbegun(self) -> RunResult[Any]:
+        if self._runner.is_spent() and not self._token.is_cancellation_requested:
+            return out_of_budget()
+        return _cancelled(self._token.reason or f"every row was failing: {self._faults.common}", [])
+
+
+class _Faults:
+    """Tells a fault that every row would meet, such as a wrong key, from rows that fail by themselves."""
+
+    def __init__(self) -> None:
+        self.common: str | None = None
+        self.has_completed = False
+        self._last: object = None
+        self._streak = 0
+
+    def note(self, result: RunResult[Any]) -> None:
+        error = result.error
+        if error is None:
+            self.has_completed |= result.status == "completed"
+            self._streak *= result.status == "cancelled"
+            return
+        kind = (type(error), error.status_code) if isinstance(error, ProviderError) else None
+        if kind is None or not self._is_of_the_server(error):
+            kind = (type(error), describe(error))  # type: ignore[assignment]
+        self._streak, self._last = self._streak + 1 if kind == self._last else 1, kind
+        if not self.common and self._streak >= self._enough(error):
+            self.common = describe(error)
+            log.warning("The job starts no more rows, because every row is failing: %s", self.common)
+
+    def _is_of_the_server(self, error: BaseException) -> bool:
+        return isinstance(error, AuthenticationError | RateLimitError) or getattr(error, "retryable", False)
+
+    def _enough(self, error: BaseException) -> float:
+        """How many such failures, one after another, end the job."""
+        if isinstance(error, ProviderError):
+            is_spent_quota = isinstance(error, RateLimitError) and not error.retryable
+            if is_spent_quota or (isinstance(error, AuthenticationError) and error.status_code != 403):
+                return 3 if self.has_completed else 1
+            if error.status_code in (403, 404) and not self.has_completed:
+                return 10
+            if error.status_code in (403, 404) or error.retryable:  # the server is down, and retries did not help
+                return 50
+        return inf if self.has_completed else 100
+
+
+def failed(error: BaseException) -> RunResult[Any]:
+    """The result of a row that could not begin."""
+    return RunResult(status="error", messages=[], new_messages=[], error=error)
+
+
+def out_of_budget() -> RunResult[Any]:
+    """The result of a row that `max_cost` kept from beginning."""
+    return RunResult(status="limited", messages=[], new_messages=[], limit="max_cost")
+
+
+def _cancelled(reason: str, messages: list[Message]) -> RunResult[Any]:
+    cancelled = Cancellation("tools" if messages else "loop", reason, datetime.now(timezone.utc))
+    return RunResult(status="cancelled", messages=messages, new_messages=messages, cancelled=cancelled)
+
+
+def _checked_prompts(prompts: Any) -> Any:
+    if len(getattr(prompts, "shape", ())) > 1:
+        raise TypeError('prompts is a whole table; pass one column, such as table["text"].')
+    if isinstance(prompts, Mapping):
+        raise TypeError("prompts is a dict, whose keys would be sent; pass prompts.values().")
+    if isinstance(prompts, str | bytes | os.PathLike | Frozen) or not isinstance(prompts, Iterable):
+        raise TypeError(f"prompts must be a list or a column, not {type(prompts).__name__}; for one, use invoke().")
+    return prompts.to_pylist() if hasattr(prompts, "to_pylist") else prompts  # Arrow's items are not strings
+
+
+def _checked_prompt(prompt: Any) -> list[Message]:
+    if type(prompt).__name__ in ("NoneType", "NAType", "NaTType") or (isinstance(prompt, float) and isnan(prompt)):
+        raise ValueError(f"The prompt is missing ({prompt!r}); fill in or drop such rows.")
+    if not isinstance(prompt, str | list | tuple | Mapping | Frozen):
+        raise TypeError(f"A prompt must be text, a message, or a list of text and Media, not {type(prompt).__name__}.")
+    if (isinstance(prompt, str) and not prompt.strip()) or not (messages := read_prompt(prompt)):
+        raise ValueError("The prompt is blank; fill in or drop such rows.")
+    return messages

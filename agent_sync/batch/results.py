@@ -1,0 +1,144 @@
+"""The results of a job, in the order of its input."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from html import escape
+from importlib import import_module
+from math import fsum
+from typing import Any, overload
+
+from agent_sync.errors import describe
+from agent_sync.jsontext import well_formed
+from agent_sync.messages import EMPTY_USAGE, Usage
+from agent_sync.result import OutputT, RunResult
+
+_ROWS_SHOWN = 10
+_LONGEST_CELL = 120
+
+
+class Results(Sequence[RunResult[OutputT]]):
+    """What `Agent.map` returns: a `RunResult` for each prompt, in the order of the prompts.
+
+        results = agent.map(tickets.text)
+        tickets["label"] = results.outputs
+        print(results.counts, results.cost)
+
+    Rows that were replayed from a journal count nothing towards `usage` and `cost`.
+    """
+
+    def __init__(self, rows: list[RunResult[OutputT]], seconds: list[float | None], labels: Any = None) -> None:
+        self._rows, self._labels = rows, labels
+        self.seconds = seconds
+        """How long each row took, waits for a rate limit included. It is None for one that did not run."""
+
+    @property
+    def outputs(self) -> list[OutputT | None]:
+        """Each row's `output`, or None where the row did not complete."""
+        return [row.output if row.status == "completed" else None for row in self._rows]
+
+    @property
+    def counts(self) -> Counter[str]:
+        """How many rows have each status."""
+        return Counter(row.status for row in self._rows)
+
+    @cached_property
+    def usage(self) -> Usage:
+        """The tokens of all rows."""
+        return sum((row.usage for row in self._rows), EMPTY_USAGE)
+
+    @cached_property
+    def cost(self) -> float | None:
+        """US dollars for all rows, or None if a model's price is not known."""
+        costs = []
+        for row in self._rows:
+            if row.cost is None:
+                return None
+            costs.append(row.cost)
+        return fsum(costs)
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a line for each row, and the index of the Series that was mapped over.
+
+        Its columns are `output`, `status`, `error`, `input_tokens`, `output_tokens`, `cost` and `seconds`.
+        """
+        frame = import_module("pandas").DataFrame(self._columns(), index=self._labels)
+        return frame.astype({"cost": float, "seconds": float})
+
+    def to_polars(self) -> Any:
+        """As `to_pandas`, for polars. A typed output becomes a struct."""
+        from pydantic_core import to_jsonable_python
+
+        polars = import_module("polars")
+        columns = self._columns() | {"output": to_jsonable_python(self.outputs)}
+        kinds = {"error": polars.String, "cost": polars.Float64, "seconds": polars.Float64}
+        return polars.DataFrame(columns, schema_overrides=kinds, strict=False)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[RunResult[OutputT]]:
+        return iter(self._rows)
+
+    @overload
+    def __getitem__(self, place: int) -> RunResult[OutputT]: ...
+
+    @overload
+    def __getitem__(self, place: slice) -> Results[OutputT]: ...
+
+    def __getitem__(self, place: int | slice) -> RunResult[OutputT] | Results[OutputT]:
+        if not isinstance(place, slice):
+            return self._rows[place]
+        return Results(self._rows[place], self.seconds[place], None if self._labels is None else self._labels[place])
+
+    def __repr__(self) -> str:
+        return f"<Results {self._summary()}>"
+
+    def _repr_html_(self) -> str:
+        first = self[:_ROWS_SHOWN]
+        labels = range(len(first)) if first._labels is None else first._labels
+        lines = [(label, row.status, why_not(row) or row.content) for label, row in zip(labels, first, strict=True)]
+        return table_html(("", "status", "answer"), lines, self._summary())
+
+    def _summary(self) -> str:
+        parts = [f"{count:,} {status}" for status, count in self.counts.most_common()] or ["no rows"]
+        return ", ".join([*parts, dollars(self.cost)] if self.cost else parts)
+
+    def _columns(self) -> dict[str, list[Any]]:
+        rows = self._rows
+        return {
+            "output": self.outputs,
+            "status": [row.status for row in rows],
+            "error": [why_not(row) for row in rows],
+            "input_tokens": [row.usage.input_tokens for row in rows],
+            "output_tokens": [row.usage.output_tokens for row in rows],
+            "cost": [row.cost for row in rows],
+            "seconds": self.seconds,
+        }
+
+
+def why_not(result: RunResult[Any]) -> str | None:
+    """Why a row did not complete, or None if it did."""
+    if result.status == "completed":
+        return None
+    return result._explain() if result.error is None else describe(result.error)
+
+
+def dollars(cost: float) -> str:
+    """With enough digits to show what a cheap job costs."""
+    return f"${cost:,.2f}" if cost >= 1 else f"${cost:.4f}"
+
+
+def table_html(head: Sequence[str], lines: Sequence[Sequence[object]], caption: str) -> str:
+    """A table for a notebook. Whatever is in the cells stays text."""
+
+    def line(cells: Sequence[object], tag: str) -> str:
+        texts = (text[:_LONGEST_CELL] + "…" * (len(text) > _LONGEST_CELL) for text in map(str, cells))
+        return "<tr>" + "".join(f'<{tag} style="text-align:left">{escape(text)}</{tag}>' for text in texts) + "</tr>"
+
+    body = "".join(line(cells, "td") for cells in lines)
+    # The class keeps Jupyter from reading the text between two dollar signs as a formula.
+    table = f"<table><thead>{line(head, 'th')}</thead><tbody>{body}</tbody></table><p>{escape(caption)}</p>"
+    return well_formed(f'<div class="agent-sync tex2jax_ignore mathjax_ignore">{table}</div>')

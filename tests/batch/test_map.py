@@ -1,0 +1,265 @@
+import contextvars
+import gc
+import itertools
+import threading
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from agent_sync import Agent, CancellationToken, Limits, Media, RunResult, ToolContext, UserMessage, tool
+from agent_sync.testing import ScriptedModel, call, refuse, say, silence
+from tests.batch.support import ROWS, asked, last, press_ctrl_c, priced
+from tests.providers.support import NO_RETRY
+from tests.support import PATIENCE, eventually, once_served
+
+
+def then_answer(name):
+    return lambda request: last(request) if request.messages[-1].role == "tool" else call(name)
+
+
+def test_rows_run_together_and_come_back_in_order():
+    together, most = threading.Barrier(4), []
+
+    def reply(request):
+        most.append(together.wait(PATIENCE))
+        return refuse(400) if last(request) == "row 3" else last(request)
+
+    results = Agent(priced(reply)).map(iter(ROWS), concurrency=4)
+    assert results.outputs == [*ROWS[:3], None, *ROWS[4:]] and max(most) == 3
+    assert (results.counts, results.cost, results.usage.input_tokens) == ({"completed": 19, "error": 1}, 19, 190)
+    assert repr(results) == "<Results 19 completed, 1 error, $19.00>" and results[-2:].outputs == ROWS[-2:]
+    assert repr(Agent(priced(reply)).map([])) == "<Results no rows>"
+
+
+def test_a_row_is_any_kind_of_prompt():
+    prompts = ["a", ("b",), ["c", Media.from_bytes(b"\x89PNG\r\n\x1a\n")], UserMessage(text="d")]
+    prompts.append([{"role": "user", "content": "e"}])
+    assert Agent(ScriptedModel(last)).map(prompts).outputs == list("abcde")
+
+
+def test_results_join_back_to_a_pandas_column_and_a_missing_value_fails_only_its_row():
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"text": ["1", None, float("nan"), pandas.NA, " ", 7, "2"]}, index=list("gfedcba"))
+    model = ScriptedModel(lambda request: f'{{"value": {last(request)}}}')
+    results = Agent(model, output_type=int).map(table.text)
+    joined = table.join(results.to_pandas())
+    assert joined.output.dropna().to_dict() == {"g": 1, "a": 2} and len(model.requests) == 2
+    assert [text.split(";")[0] for text in joined.error[["f", "e", "d", "c"]]] == [
+        *(f"The prompt is missing ({value})" for value in ("None", "nan", "<NA>")),
+        "The prompt is blank",
+    ]
+    assert "not int" in joined.error["b"] and list(results[5:].to_pandas().index) == ["b", "a"]
+    with pytest.raises(TypeError, match="one column"):
+        Agent(model).map(table)
+
+
+def test_polars_numpy_and_arrow_columns_work():
+    polars, numpy, arrow = map(pytest.importorskip, ("polars", "numpy", "pyarrow"))
+    agent = Agent(ScriptedModel(last))
+    for column in (polars.Series(["a", None]), numpy.array(["a", ""]), arrow.array(["a", None])):
+        frame = agent.map(column).to_polars()
+        assert frame["output"].to_list() == ["a", None] and frame["status"].to_list() == ["completed", "error"]
+
+
+@pytest.mark.parametrize("way", ["map", "imap"])
+@pytest.mark.parametrize(
+    ("prompts", "options", "words"),
+    [
+        ("Hello", {}, "not str"),
+        (Path("rows.txt"), {}, "list or a column"),
+        (UserMessage(text="Hi"), {}, "list or a column"),
+        (None, {}, "not NoneType"),
+        ({"a": "Hi"}, {}, "values()"),
+        (ROWS, {"concurrency": 0}, "concurrency"),
+        (ROWS, {"concurrency": None}, "concurrency"),
+        (ROWS, {"max_cost": "$5"}, "max_cost"),
+        (ROWS, {"max_cost": 5}, "No price is known|'cost' extra"),
+        (ROWS, {"timeout": -1}, "timeout"),
+        (ROWS, {"progress": "yes"}, "progress"),
+        (ROWS, {"max_concurrency": 4}, "max_concurrency is not an option"),
+    ],
+)
+def test_bad_input_is_refused_by_the_call_before_anything_is_paid_for(way, prompts, options, words):
+    model = ScriptedModel(last)
+    with pytest.raises((TypeError, ValueError, ImportError), match=words):
+        getattr(Agent(model), way)(prompts, **options)
+    assert not model.requests
+
+
+@pytest.mark.parametrize(
+    ("reply", "most"),
+    [(refuse(401), 4), (refuse(429, code="insufficient_quota"), 4), (refuse(404), 13), (refuse(400), 103)],
+)
+def test_a_fault_that_every_row_would_meet_ends_the_job(reply, most, caplog):
+    model = ScriptedModel(lambda request: reply)
+    results = Agent(model).map(["Hi"] * 500, concurrency=4)
+    assert len(model.requests) == results.counts["error"] <= most and len(results) == 500
+    assert "Refused by the script" in results[-1].cancelled.reason and "no more rows" in caplog.text
+
+
+def test_rows_that_fail_by_themselves_end_nothing():
+    model = ScriptedModel(lambda request: {"ok": "ok", "blip": refuse(401)}.get(last(request), refuse(400)))
+    results = Agent(model).map(["ok", "blip", "ok", *["bad"] * 150, "ok"], concurrency=1)
+    assert results.counts == {"completed": 3, "error": 151}
+
+
+def test_no_model_call_begins_once_the_budget_is_spent_even_inside_a_row():
+    inner = Agent(priced(lambda request: "found"), name="look")
+    model = priced(lambda request: "done" if request.messages[-1].role == "tool" else call("look", task="x"))
+    results = Agent(model, tools=[inner.as_tool()]).map(ROWS, concurrency=1, max_cost=4.5)
+    assert results.cost == 5 and [each.limit for each in results] == [None, *["max_cost"] * 19]
+    assert results[1].messages[-1].text == "found" and results[2].messages == []
+
+
+def test_a_map_inside_a_tool_spends_its_parents_budget_and_counts_in_its_usage():
+    inner = Agent(priced(last))
+
+    def label_all() -> str:
+        return repr(inner.map(ROWS, concurrency=1))
+
+    outer = Agent(priced(then_answer("label_all")), tools=[label_all])
+    assert outer.invoke("Go").cost == 22
+    result = outer.replace(limits=Limits(max_cost=5)).invoke("Go")
+    assert (result.status, result.cost) == ("limited", 5)
+
+
+def test_rows_get_the_context_and_the_callers_context_variables():
+    language = contextvars.ContextVar("language")
+    language.set("nb")
+
+    def who(ctx: ToolContext) -> str:
+        return f"{ctx.context} {language.get()}"
+
+    agent = Agent(ScriptedModel(then_answer("who")), tools=[who])
+    assert agent.map(["Hi"] * 2, context="Ada").outputs == ["Ada nb"] * 2
+
+
+def test_the_timeout_is_for_each_row():
+    model = ScriptedModel(lambda request: silence() if last(request) == "slow" else "ok")
+    results = Agent(model).map(["slow", "slow", "quick"], concurrency=1, timeout=0.3)
+    assert [each.status for each in results] == ["cancelled", "cancelled", "completed"]
+
+
+@pytest.mark.parametrize("kind", [CancellationToken, threading.Event])
+def test_a_token_hangs_up_all_and_starts_no_more(server, kind):
+    server.script(lambda request: silence())
+    token = kind()
+    once_served(server, token.set, 4)
+    results = Agent(server.model()).map(ROWS, concurrency=4, cancellation_token=token)
+    assert results.counts == {"cancelled": 20} and len(server.requests) == 4
+    assert all(request.hung_up.wait(PATIENCE) for request in server.requests)
+
+
+def test_ctrl_c_hangs_up_all_and_keeps_what_was_done(server):
+    server.script(lambda request: asked(request) if asked(request) in ROWS[:5] else silence())
+    once_served(server, press_ctrl_c, 8)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        Agent(server.model()).map(ROWS, concurrency=3)
+    assert caught.value.agent_result.outputs == [*ROWS[:5], *[None] * 15]
+    assert eventually(lambda: sum(request.hung_up.is_set() for request in server.requests) == 3)
+
+
+def test_ctrl_c_does_not_wait_long_for_a_tool_that_is_stuck(monkeypatch):
+    monkeypatch.setattr("agent_sync.batch.job._GRACE_SECONDS", 0.05)
+    released = threading.Event()
+
+    def stuck() -> None:
+        press_ctrl_c()
+        released.wait(60)
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        Agent(ScriptedModel(call("stuck")), tools=[stuck]).map(["Go"])
+    released.set()
+    [row] = caught.value.agent_result
+    assert (row.status, row.messages[-1].status) == ("cancelled", "unknown")
+
+
+@pytest.mark.parametrize("kind", [SystemExit, LookupError])
+def test_what_must_propagate_stops_the_job_and_reaches_the_caller(kind):
+    def leave() -> None:
+        raise kind
+
+    model = ScriptedModel(lambda request: call("leave") if last(request) == "row 1" else silence())
+    with pytest.raises(kind) as caught:
+        Agent(model, tools=[leave], propagate=[LookupError]).map(ROWS, concurrency=2)
+    assert caught.value.agent_result.counts == {"cancelled": 20} and len(model.requests) <= 2
+
+
+def test_a_paused_row_is_returned_and_can_be_resumed():
+    @tool(needs_approval=True)
+    def pay() -> str:
+        return "paid"
+
+    agent = Agent(ScriptedModel(then_answer("pay")), tools=[pay])
+    [row] = agent.map(["Pay"])
+    assert agent.resume(row.checkpoint, {row.pending[0].id: True}).content == "paid"
+
+
+def test_imap_reads_its_input_on_the_callers_thread_no_further_than_it_must_and_keeps_nothing():
+    threads, read = set(), itertools.count()
+
+    def endless():
+        for number in read:
+            threads.add(threading.current_thread())
+            yield str(number)
+
+    model = ScriptedModel(lambda request: model.requests.clear() or last(request))
+    rows = Agent(model).imap(endless(), concurrency=4)
+    assert all(result.content == str(position) for position, result in itertools.islice(rows, 300))
+    gc.collect()
+    assert sum(type(each) is RunResult and each.content.isdigit() for each in gc.get_objects()) < 20
+    assert next(read) <= 304 and threads == {threading.current_thread()}
+    rows.close()
+
+
+@pytest.mark.parametrize("way", ["break", "the input raises"])
+def test_leaving_imap_hangs_up(server, way):
+    server.script(lambda request: silence() if asked(request) == "slow" else "ok")
+
+    def prompts():
+        yield "slow"
+        server.wait_for_request(1)
+        yield "quick"
+        raise OSError("the disk has gone")
+
+    with pytest.raises(OSError) if way != "break" else nullcontext():
+        for _ in Agent(server.model()).imap(prompts(), concurrency=2):
+            if way == "break":
+                break
+    assert server.requests[0].hung_up.wait(PATIENCE)
+
+
+def test_imap_says_why_it_ended_early():
+    agent = Agent(priced(last))
+    listed = dict(agent.imap(ROWS, concurrency=1, max_cost=2))
+    endless = dict(agent.imap(itertools.repeat("Hi"), concurrency=1, max_cost=2))
+    assert [listed[position].status for position in range(20)] == ["completed"] * 2 + ["limited"] * 18
+    assert [each.status for each in endless.values()] == ["completed", "completed", "limited"]
+
+
+def test_a_server_that_is_down_ends_the_job_and_not_every_row(server):
+    server.script(lambda request: refuse(503))
+    assert Agent(server.model(retry=NO_RETRY)).map(["Hi"] * 200, concurrency=2).counts["error"] <= 51
+
+
+def test_the_bar_shows_rows_failures_cost_and_time_left_but_not_in_a_log(capsys):
+    pytest.importorskip("tqdm")
+    agent = Agent(priced(lambda request: refuse(400) if last(request) == "row 0" else "ok"), name="labeller")
+    agent.map(ROWS)
+    assert capsys.readouterr() == ("", "")
+    agent.map(ROWS, progress=True)
+    line = capsys.readouterr().err.split("\r")[-1]
+    assert all(part in line for part in ("labeller", "20/20", "<00:00", "1 failed", "$19.00"))
+
+
+def test_a_terminal_gets_a_bar_unasked(capsys, monkeypatch):
+    pytest.importorskip("tqdm")
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    list(Agent(ScriptedModel(last)).imap(iter(ROWS)))
+    assert "20row" in capsys.readouterr().err
+
+
+def test_a_notebooks_table_shows_answers_as_text():
+    html = Agent(ScriptedModel(lambda request: say("<script>"))).map(ROWS)._repr_html_()
+    assert html.count("&lt;script&gt;") == 10 and "20 completed" in html
