@@ -15,7 +15,7 @@ from agent_sync.decisions import Decision
 from agent_sync.history.reading import MessageLike, Prompt, read_messages
 from agent_sync.plugin import Plugin, ToolLike
 from agent_sync.result import OutputT, RunResult
-from agent_sync.tools.tool import Approval, Enabled, Tool
+from agent_sync.tools.tool import Approval, Enabled, ErrorKinds, Tool
 
 if TYPE_CHECKING:
     from typing_extensions import TypeForm, TypeVar, Unpack
@@ -38,7 +38,7 @@ class AgentOptions(TypedDict, total=False):
     limits: LimitsOption
     guardrails: Iterable[Guardrail]
     plugins: Iterable[Plugin]
-    propagate: Iterable[type[BaseException]]
+    propagate: ErrorKinds
 
 
 _KEYWORDS = {"model", "output_type", *AgentOptions.__annotations__}
@@ -94,7 +94,7 @@ class Agent(LoopConfig, Generic[OutputT]):
         limits: LimitsOption = None,
         guardrails: Iterable[Guardrail] = (),
         plugins: Iterable[Plugin] = (),
-        propagate: Iterable[type[BaseException]] = (),
+        propagate: ErrorKinds = (),
         **misplaced: object,
     ) -> None:
         self._configure(

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import takewhile
+
 from agent_sync.decisions import AskAgain
 from agent_sync.errors import EmptyAnswerError
 from agent_sync.messages import AssistantMessage, Message
@@ -14,16 +17,24 @@ class EmptyAnswers(Plugin):
     hook_order = -100
 
     def after_model(self, run: Run, message: AssistantMessage) -> AskAgain | None:
+        # An answer with no model is a tool's final result, so there is nobody to ask again.
         if not message.is_blank or message.stop_reason != "stop" or not message.model or run.is_last_turn:
             run.state.pop(self, None)
         elif not run.state.pop(self, False):
             run.state[self] = True
             return AskAgain("Your answer was empty. Answer the last message, in words or with a tool call.")
-        elif not any(map(_is_work, run.new_messages)):
+        elif not any(map(_is_work, _this_run(run))):
             raise EmptyAnswerError(
                 f"{message.provider}:{message.model} gave an empty answer.", provider=message.provider
             )
         return None
+
+
+def _this_run(run: Run) -> Iterable[Message]:
+    """What the run has committed and, if it resumed a pause, what came before that since the user's request."""
+    if run.new_messages and run.new_messages[0].role == "tool":
+        return takewhile(lambda message: message.role != "user", reversed(run.messages))
+    return run.new_messages
 
 
 def _is_work(message: Message) -> bool:

@@ -8,7 +8,8 @@ from functools import partial
 from typing import Any
 
 from agent_sync._loop.driver import RunOptions, drive, finish, new_run, raise_interruption, resumed_run
-from agent_sync._loop.state import RunState, current_tool
+from agent_sync._loop.scope import current_tool
+from agent_sync._loop.state import RunState
 from agent_sync.config import LoopConfig
 from agent_sync.decisions import Decision
 from agent_sync.errors import AbortError

@@ -102,20 +102,22 @@ class LoopConfig:
             # Runs that name the same model share its provider, and so its connections.
             fields["_named_model"] = lru_cache(maxsize=256)(resolve_model)
         if "plugins" in options or "tools" in options:
-            self._gather_tools(options.get("tools", fields.get("tools", ())), self._all_plugins())
+            self._gather_tools(listed("tools", options["tools"]) if "tools" in options else None, self._all_plugins())
         if "plugins" in options:
             fields["hooks"] = Hooks([*ANSWER_CHECKS, *self._all_plugins()])
 
     def _all_plugins(self) -> tuple[Plugin, ...]:
         return self.plugins
 
-    def _gather_tools(self, tools: Iterable[ToolLike], plugins: Iterable[Plugin]) -> None:
-        # `tools` may be another agent's, and so hold what its plugins brought.
+    def _gather_tools(self, given: Iterable[ToolLike] | None, plugins: Iterable[Plugin]) -> None:
         before = self.plugin_tools
-        brought_before = {id(tool) for brought in before.values() for tool in brought}
-        own = [tool for tool in listed("tools", tools) if id(tool) not in brought_before]
         now = {id(each): before[id(each)] if id(each) in before else as_tools(each.extra_tools()) for each in plugins}
-        vars(self).update(tools=as_tools(own + [tool for each in now.values() for tool in each]), plugin_tools=now)
+        brought = [tool for tools in now.values() for tool in tools]
+        # `given` may be this agent's own `tools` and more, so what its plugins bring must not count twice.
+        names = {tool.name for tool in brought}
+        not_own = {id(tool) for tools in before.values() for tool in tools if given is None or tool.name in names}
+        own = [tool for tool in (self.tools if given is None else given) if id(tool) not in not_own]
+        vars(self).update(tools=as_tools(own + brought), plugin_tools=now)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"An agent is immutable; use agent.replace({name}=...), or assign to the run in a plugin.")

@@ -61,6 +61,7 @@ class RunResult(Generic[OutputT]):
     """The name of the agent that was in force at the end."""
     empty_answer: bool = False
     """Whether the run completed although the model's last answer was empty, even when asked for again."""
+    answer_id: str | None = None
     is_typed: bool = False
     value: Any = None
     """The validated answer, if `is_typed`. Read it through `output`."""
@@ -82,10 +83,19 @@ class RunResult(Generic[OutputT]):
     """What plugins put in `run.extras`."""
 
     @property
+    def answer(self) -> AssistantMessage | None:
+        """The message with which the run completed. A plugin may have committed others after it."""
+        if self.status != "completed" or self.empty_answer:
+            return None
+        answers = (message for message in reversed(self.new_messages) if message.role == "assistant")
+        return next((message for message in answers if self.answer_id in (None, message.id)), None)
+
+    @property
     def content(self) -> str:
         """The answer of a run that completed. For any other run, the last text that its assistant said, or ""."""
-        answers = (message.text for message in reversed(self.new_messages) if message.role == "assistant")
-        return "" if self.empty_answer else next(answers if self.status == "completed" else filter(None, answers), "")
+        if self.status == "completed":
+            return answer.text if (answer := self.answer) else ""
+        return next((m.text for m in reversed(self.new_messages) if m.role == "assistant" and m.text), "")
 
     @property
     def output(self) -> OutputT:

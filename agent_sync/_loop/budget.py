@@ -24,7 +24,7 @@ class Budget:
         self.turns, self.tool_calls, self.output_tokens = spent["turns"], spent["tool_calls"], spent["output_tokens"]
         self._cost, self._charges_priced = spent["cost"], 0
         self._started = monotonic() - spent["seconds"]
-        self._lock = threading.Lock()  # runs inside this one spend from their own threads
+        self.lock = threading.Lock()  # runs inside this one spend from their own threads
 
     def counters(self) -> dict[str, float]:
         """What a checkpoint keeps."""
@@ -34,25 +34,20 @@ class Budget:
 
     def spend(self, charge: Charge) -> None:
         """Count one model call."""
-        with self._lock:
+        with self.lock:
             self.usage = charge.usage if self.usage is EMPTY_USAGE else self.usage + charge.usage
             self.output_tokens += charge.usage.output_tokens
             self.charges.append(charge)
-
-    def count_tool_call(self) -> None:
-        """Count one tool call."""
-        with self._lock:
-            self.tool_calls += 1
 
     def exhausted(self) -> str | None:
         """The limit that ends the run now, if any. Raises `ValueError` if `max_cost` cannot be checked."""
         limits = self.limits
         if limits.max_output_tokens is not None and self.output_tokens >= limits.max_output_tokens:
             return "max_output_tokens"
-        if limits.max_seconds is not None and monotonic() - self._started >= limits.max_seconds:
-            return "max_seconds"
         if limits.max_cost is not None and self._price() >= limits.max_cost:
             return "max_cost"
+        if limits.max_seconds is not None and monotonic() - self._started >= limits.max_seconds:
+            return "max_seconds"
         return None
 
     def has_turns(self) -> bool:
@@ -65,7 +60,7 @@ class Budget:
 
     def _price(self) -> float:
         """Only a run with a `max_cost` comes here, because loading the list of prices is slow."""
-        with self._lock:
+        with self.lock:
             for charge in self.charges[self._charges_priced :]:
                 if (cost := charge.cost()) is None:
                     raise ValueError(

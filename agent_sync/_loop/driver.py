@@ -252,7 +252,8 @@ def _conclude(run: RunState) -> RunResult[Any]:
 def _announce(run: RunState, result: RunResult[Any]) -> RunResult[Any]:
     run.result, run.batch = result, None
     run.stop_watching()
-    _tell_enclosing_tool(run, result)
+    if run.scope and run.purpose is None:  # what a resumed run did before its pause counts too
+        run.scope.note_child(result, result.messages if run.checkpoint else result.new_messages)
     if result.cancelled:
         run.publish(Cancelled(result.cancelled.stage, result.cancelled.reason))
     for hook in run.session_end_hooks():
@@ -263,12 +264,3 @@ def _announce(run: RunState, result: RunResult[Any]) -> RunResult[Any]:
     run.publish(AgentEnd(result))
     run.release()
     return result
-
-
-def _tell_enclosing_tool(run: RunState, result: RunResult[Any]) -> None:
-    if (scope := run.scope) and run.purpose is None:
-        messages = result.messages if run.checkpoint else result.new_messages  # what it did before a pause counts too
-        ran = [m.tool_name for m in messages if m.role == "tool" and m.status in ("finished", "unknown", "suspended")]
-        if ran:
-            scope.tools_run.update(ran)
-        scope.last_child = result

@@ -35,6 +35,7 @@ class PausedCall(Frozen):
     saved: Any = None
     """What the tool gets back."""
     has_begun: bool = False
+    is_amended: bool = False
     times_asked: int = 0
     decisions: dict[str, Any] = {}  # noqa: RUF012 - pydantic copies it
     """Those given at an earlier pause, if an earlier call paused again before this one could use them."""
@@ -50,7 +51,8 @@ class PausedCall(Frozen):
         """With the decision on each thing that it asked, under the ids that the tool itself used."""
         suffix = _suffix(self.times_asked)
         given = {ask.id.removesuffix(suffix): dump_decision(_decision_on(ask, decisions)) for ask in self.pending}
-        return self.replace(pending=(), decisions=self.decisions | given)
+        is_amended = self.is_amended or isinstance(load_decision(given.get(self.id)), Approve)
+        return self.replace(pending=(), decisions=self.decisions | given, is_amended=is_amended)
 
     def loaded_decisions(self) -> dict[str, Decision]:
         return {key: load_decision(each) for key, each in self.decisions.items()}

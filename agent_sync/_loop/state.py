@@ -14,15 +14,17 @@ Theory of operation:
 from __future__ import annotations
 
 import os
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextvars import ContextVar
+from dataclasses import replace
 from datetime import datetime, timezone
 from math import inf
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from agent_sync._loop.budget import Budget
-from agent_sync.cancellation.token import CancellationToken, ScopedToken, TokenLike, ambient_token
+from agent_sync._loop.lineup import Lineup, Setup
+from agent_sync._loop.scope import ToolScope, current_tool, scope_behind
+from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
 from agent_sync.config import Hooks, LoopConfig, checked_instructions, checked_plugin, is_function
 from agent_sync.decisions import Deny
 from agent_sync.errors import AbortError, is_interrupt
@@ -58,21 +60,6 @@ class OpenBatch(Protocol):
         """Give every call a result."""
 
 
-class ToolScope(ScopedToken):
-    """The token of one tool call. It also tells a run that begins inside the call who its parent is."""
-
-    def __init__(self, run: RunState, tool: Tool, emit: Callable[[Event], object]) -> None:
-        super().__init__(run.token, timeout=tool.timeout)
-        self.run, self.is_on_worker, self.emit = run, tool.parallel, emit
-        self.tools_run: Counter[str] = Counter()
-        """By the runs inside the call."""
-        self.last_child: RunResult[Any] | None = None
-
-
-# The tool call that this thread is in.
-current_tool: ContextVar[ToolScope | None] = ContextVar("agent_sync_tool", default=None)
-
-
 class RunState(Run):
     """The `Run` that plugins see, with the loop's own records."""
 
@@ -91,9 +78,8 @@ class RunState(Run):
         checkpoint: Checkpoint | None = None,
         parent: RunState | None = None,
     ) -> None:
-        # A thread of the tool's own has no context variables, but may have been given its token.
-        self.scope = current_tool.get() or (cancellation_token if isinstance(cancellation_token, ToolScope) else None)
-        self.parent = parent or (self.scope.run if self.scope else None)
+        self.scope = current_tool.get() or scope_behind(cancellation_token)
+        self.parent = parent or (cast(RunState, self.scope.run) if self.scope else None)
         self.token = CancellationToken(cancellation_token, ambient_token.get(), timeout=timeout)
         self.propagate: tuple[type[BaseException], ...] = agent.propagate + (
             self.parent.propagate if self.parent else ()
@@ -106,11 +92,9 @@ class RunState(Run):
         self.name, self.hooks, self._tools = agent.name, agent.hooks, agent.tools
         self._model: Model = agent.model
         self._instructions: str | None = None
-        self._holder = agent
-        self._first_setup: tuple[Model, str | None, tuple[Tool, ...]] | None = None  # while a target holds the run
-        self._added: list[tuple[Plugin, tuple[Tool, ...]]] = []
+        self._lineup = Lineup(agent)
         self._started: list[Callable[..., Any]] = []
-        self._departed: list[Plugin] = []
+        self._deferred_plugins: list[Plugin] = []
         self._may_start_plugins = False
 
         self.budget = Budget(DEFAULT_LIMITS, checkpoint.spent if checkpoint else None)
@@ -148,6 +132,7 @@ class RunState(Run):
 
         # How it ends.
         self.is_stopping_after_turn = self.is_concluded = False
+        self.answer_id: str | None = None
         self.output: tuple[Any, ...] = ()  # it holds the value, if a plugin has set one
         self.error: BaseException | None = None
         self.interruption: BaseException | None = None
@@ -194,7 +179,11 @@ class RunState(Run):
 
     @limits.setter
     def limits(self, limits: Limits) -> None:
-        self.budget.limits = checked_limits(limits)
+        limits = checked_limits(limits)
+        if self._limits is not self.budget.limits:  # what was read from `limits` must not carry a target's over
+            unchanged = [name for name, value in vars(limits).items() if value == getattr(self._limits, name)]
+            limits = replace(limits, **{name: getattr(self.budget.limits, name) for name in unchanged})
+        self.budget.limits = limits
         self._use_budgets(*self._own_budgets[1:])
 
     @property
@@ -220,47 +209,40 @@ class RunState(Run):
             self._may_start_plugins = True
 
     def add_plugin(self, plugin: Plugin) -> None:
-        if not _holds(self.plugins, checked_plugin(plugin)):
-            if tools := as_tools(plugin.extra_tools()):
+        checked_plugin(plugin)
+        if (scope := self._is_in_own_tool()) and scope.is_on_worker:  # its hooks must run on the loop's thread
+            self._deferred_plugins.append(plugin)
+        elif not any(each is plugin for each in self.plugins):
+            if tools := self._lineup.add(plugin):
                 self.tools = [*self._tools, *(tool for tool in tools if tool not in self._tools)]
-            self._added.append((plugin, tools))
-            self._use_plugins([*self.plugins, plugin])
+            self._use_lineup()
+
+    def add_deferred_plugins(self) -> None:
+        """Add those that tools on workers have asked for."""
+        while self._deferred_plugins:
+            self.call(self.add_plugin, self._deferred_plugins.pop(0))
 
     def hand_over(self, agent: AgentLike) -> None:
         if not isinstance(agent, LoopConfig):
             raise TypeError(f"A run can be handed only to an Agent, not to {type(agent).__name__}.")
-        first = self.agent
-        if agent is self._holder:
+        if agent is self._lineup.holder:
             return
-        saved = self._first_setup or (self._model, self._instructions, self._tools)  # as its plugins had set them
-        guests = [plugin for plugin in agent.hooks.plugins if not _holds(first.hooks.plugins, plugin)]
-        replaced = tuple(type(guest) for guest in guests if guest.is_exclusive)
-        hosts = [plugin for plugin in first.hooks.plugins if not isinstance(plugin, replaced)]
-        added = [plugin for plugin, _ in self._added if not _holds(guests, plugin)]
-
-        self._holder, self.name = agent, agent.name
-        self._first_setup = None if agent is first else saved
-        self.propagate += agent.propagate
-        if agent is first:
-            self._model, self._instructions, tools = saved
-            self._use_budgets()
-        else:
-            tools = (*(tool for host in hosts for tool in first.plugin_tools.get(id(host), ())), *agent.tools)
-            self._use_budgets(*self._budget_of(agent))
-        if agent is not first or is_function(agent.model):
-            self._model = agent.model_for(self)
-        if agent is not first or is_function(agent.instructions):
-            self.instructions = self._value_of(agent.instructions)
-        added_tools = (tool for _, brought in self._added for tool in brought)
-        self.tools = {tool.name: tool for tool in (*added_tools, *tools)}.values()
-        self._use_plugins([*hosts, *guests, *added])
+        earlier, self.tools = self._lineup.hand_over(agent, Setup(self._model, self._instructions, self._tools))
+        self.name, self.propagate = agent.name, self.propagate + agent.propagate
+        # A function of the run is called each time that its agent is handed the run.
+        self._model = earlier.model if earlier and not is_function(agent.model) else agent.model_for(self)
+        is_kept = earlier and not is_function(agent.instructions)
+        self.instructions = earlier.instructions if earlier and is_kept else self._value_of(agent.instructions)
+        if agent is self.agent and is_function(agent.limits):
+            self.budget.limits = checked_limits(self._value_of(agent.limits))
+        self._use_budgets(*(() if agent is self.agent else self._budget_of(agent)))
+        self._use_lineup()
 
     def _value_of(self, option: Any) -> Any:
         return option(self) if is_function(option) else option
 
-    def _use_plugins(self, plugins: list[Plugin]) -> None:
-        self._departed = [each for each in (*self._departed, *self.plugins) if not _holds(plugins, each)]
-        self.hooks = Hooks(plugins)
+    def _use_lineup(self) -> None:
+        self.hooks = Hooks(self._lineup.plugins())
         if self._may_start_plugins:
             self.start_plugins()
 
@@ -277,12 +259,13 @@ class RunState(Run):
 
     def session_end_hooks(self) -> tuple[Callable[..., Any], ...]:
         """Those of the plugins in force, and of those that a handoff has set aside."""
-        return (Hooks([*self.plugins, *self._departed]) if self._departed else self.hooks)["session_end"]
+        is_unchanged = self.hooks is self.agent.hooks
+        return (self.hooks if is_unchanged else Hooks(self._lineup.every_plugin()))["session_end"]
 
     def release(self) -> None:
         """Let go of whatever may refer back to the run, which would then wait for the collector."""
         self.hooks, self.scope, self.on_resume = _NO_HOOKS, None, None
-        self.callbacks, self._started, self._added, self._departed = [], [], [], []
+        self.callbacks, self._started, self._lineup = [], [], Lineup(self.agent)
 
     # Budgets
 
@@ -298,7 +281,7 @@ class RunState(Run):
         """All that this run spends from, with their owners: its own, a handoff target's, its job's, its ancestors'."""
         run: RunState | None = self
         while run:
-            for budget in run._own_budgets:
+            for budget in reversed(run._own_budgets):
                 yield run, budget
             if run.job_budget:
                 yield run, run.job_budget
@@ -319,6 +302,15 @@ class RunState(Run):
 
     def has_tool_calls(self) -> bool:
         return all(budget.has_tool_calls() for _, budget in self.budgets())
+
+    def claim_tool_call(self) -> bool:
+        """Count a tool call, if every budget has one left."""
+        budgets = [budget for _, budget in self.budgets()]
+        with budgets[-1].lock:  # the outermost run's, which parallel children share
+            if has_room := all(map(Budget.has_tool_calls, budgets)):
+                for budget in budgets:
+                    budget.tool_calls += 1
+        return has_room
 
     def last_turn_limit(self) -> str | None:
         """The limit that makes the current turn the last, if any."""
@@ -361,6 +353,8 @@ class RunState(Run):
         """Add a message to the transcript, with its id, and announce it. `batch` will answer its tool calls."""
         if message.id is None or any(each.id == message.id for each in self.messages):
             message = message.replace(id=os.urandom(12).hex(), created_at=datetime.now(timezone.utc))
+        elif message.created_at is None:
+            message = message.replace(created_at=datetime.now(timezone.utc))
         self.messages.append(message)
         self.new_messages.append(message)
         self.batch = batch or self.batch
@@ -506,7 +500,8 @@ class RunState(Run):
         if self.token.poll(slow_flags=stage == "tools", propagate=self.propagate):
             self.token.raise_if_cancelled()
         for owner, budget in self.budgets() if budgets else ():
-            if limit := self.call(budget.exhausted):
+            # A background run can outlive its parent, whose time then no longer counts.
+            if (limit := self.call(budget.exhausted)) and not (limit == "max_seconds" and owner.result):
                 owner.stop("limited", limit=limit)
                 self.token.cancel("limited")
                 self.token.raise_if_cancelled()
@@ -566,7 +561,3 @@ class RunState(Run):
 
     def must_propagate(self, error: BaseException) -> bool:
         return is_interrupt(error) or isinstance(error, self.propagate)
-
-
-def _holds(plugins: Iterable[Plugin], plugin: Plugin) -> bool:
-    return any(each is plugin for each in plugins)  # two plugins may be equal, as dataclasses are

@@ -11,11 +11,12 @@ from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from agent_sync._loop.state import RunState, Steps, ToolScope, current_tool
+from agent_sync._loop.scope import ToolScope, current_tool
+from agent_sync._loop.state import RunState, Steps
 from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import ambient_token
 from agent_sync.cancellation.workers import spawn
-from agent_sync.decisions import Approve, Deny, Pause, Resumption
+from agent_sync.decisions import Deny, Pause, Resumption
 from agent_sync.errors import AbortError, OutcomeUnknownError, ToolError, describe
 from agent_sync.events import Event, ToolExecutionEnd, ToolExecutionStart
 from agent_sync.history.repair import PLACEHOLDERS
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from agent_sync._loop.pause import PausedCall
 
 NOT_RUN = "The tool did not run, because the run stopped first."
-NOT_RUN_AFTER_DENIAL = "The tool did not run, because the user declined an earlier call of this turn."
+NOT_RUN_AFTER_DENIAL = "The tool did not run, because an earlier call of this turn was declined."
 STILL_RUNNING = (
     "Outcome unknown: the tool was still running when the run went on without it, and may still take effect."
 )
@@ -75,13 +76,14 @@ class ToolRun:
 
     @property
     def was_declined(self) -> bool:
-        """Whether a person said no to it, or to something that it asked."""
-        return any(isinstance(decision, Deny) for decision in self.decisions.values())
+        """After `admit`: whether a person denied something of it, or approved it and it was refused after all."""
+        is_refused = bool(self.decisions) and self.tool is None and not self.is_waiting
+        return is_refused or any(isinstance(decision, Deny) for decision in self.decisions.values())
 
     def mark(self, status: ResultStatus, text: str) -> None:
         """Make `result` an error that says where the call stands."""
-        if self.has_begun and status == "not_run":  # it ran as far as a question before the pause
-            status, text = "unknown", f"{text} It had begun before the pause. {_PARTLY_DONE}"
+        if self.has_begun and status in ("not_run", "denied"):  # it ran as far as a question before the pause
+            status, text = "denied" if status == "denied" else "unknown", f"{text}\nThe tool had begun. {_PARTLY_DONE}"
         self.result = ToolResultMessage.error(self.call, text, status)
 
     def mark_stopped(self) -> None:
@@ -112,7 +114,7 @@ class ToolRun:
         elif after_pause:
             self.is_held = True  # it is judged again when its turn has really come
         elif verdict:
-            self.mark("denied", f"{verdict.reason} {_PARTLY_DONE}" if self.has_begun else verdict.reason)
+            self.mark("denied", verdict.reason)
         else:
             self.tool = tool
 
@@ -124,10 +126,8 @@ class ToolRun:
     def _validate(self, tool: Tool | None, offered: Sequence[ToolSpec]) -> Tool:
         run, call = self.run, self.call
         if self.resumed is None:  # otherwise it was counted, and found among the offered tools, before the pause
-            if not run.has_tool_calls():
+            if not run.claim_tool_call():
                 raise ToolError("The tool did not run, because the limit on tool calls was reached.")
-            for _, budget in run.budgets():
-                budget.count_tool_call()
             if not any(each.name == call.name for each in offered):
                 raise ToolError(f"There is no tool {call.name!r}. The tools are: {', '.join(t.name for t in offered)}.")
         if tool is None or not is_enabled(run, tool):
@@ -156,7 +156,10 @@ class ToolRun:
             return None
         rule = tool.needs_approval
         if callable(rule):
-            rule = run.call(rule, call.replace(arguments=as_the_tool_gets_them(self._arguments)))
+            drained: list[object] = []
+            rule = run.call(rule, call.replace(arguments=run.call(as_the_tool_gets_them, self._arguments, drained)))
+            if drained:  # an `Iterable` argument can be read only once
+                self._arguments = run.call(tool.validate, call.arguments)
         return pause or (Pause() if rule else None)
 
     # Executing
@@ -193,9 +196,9 @@ class ToolRun:
         else:
             if raised is not None:
                 self._output = self._failure(raised, scope)
-            if self._output and scope.last_child:
-                self._output = _with_inner_runs(self._output, scope, has_raised=raised is not None)
-        scope.last_child = None
+            if (output := self._output) and scope.has_children:
+                self._output = scope.with_notes(output, has_raised=raised is not None)
+                self.is_final &= self._output is output  # a note is for the model, which must then have its say
         del raised  # its traceback holds this frame, and the cycle would keep a child's whole run alive
 
     def _call_and_render(self, tool: Tool, ctx: ToolContext[Any]) -> Generator[None, None, ToolResultMessage]:
@@ -247,7 +250,7 @@ class ToolRun:
             run.fail(failure)
         if output is None:
             return self.mark_waiting() if self.pause else self.mark_stopped()
-        if isinstance(self.decisions.get(call.id), Approve):
+        if self.resumed and self.resumed.is_amended:
             output = output.replace(amended=True)
         if failures or run.hooks["after_tool_call"]:
             self.mark(output.status, INTERRUPTED if output.status == "unknown" else WITHHELD)
@@ -282,24 +285,6 @@ def _within(scope: ToolScope, steps: Generator[None, None, Any]) -> Generator[No
             finally:
                 current_tool.set(outer_scope)
         yield
-
-
-def _with_inner_runs(output: ToolResultMessage, scope: ToolScope, *, has_raised: bool) -> ToolResultMessage:
-    """Say what a tool's own words may hide: that an agent inside it was cut short, or had acted before it failed."""
-    child = scope.last_child
-    assert child is not None
-    answers = [message for message in child.new_messages if message.role == "assistant"]
-    was_cut = child.status == "cancelled" or any(m.stop_reason in ("length", "aborted", "error") for m in answers[-1:])
-    if (
-        was_cut
-        and not has_raised
-        and (scope.is_cancellation_requested or (child.content and child.content in output.text))
-    ):
-        output = output.replace(text=f"{output.text}\nThis is incomplete: the agent was cut short.", is_error=True)
-    if scope.tools_run and (has_raised or child.status != "completed" or child.empty_answer):
-        names = ", ".join(name if times == 1 else f"{name} ({times} times)" for name, times in scope.tools_run.items())
-        output = output.replace(text=f"{output.text}\nThe agent had already run {names}, which may have taken effect.")
-    return output
 
 
 class ToolBatch:

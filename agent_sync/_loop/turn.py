@@ -50,7 +50,8 @@ def run_loop(run: RunState) -> Steps:
         run.close_turn()
         yield
         if outcome in (Outcome.ANSWERED, Outcome.ANSWERED_EMPTY) and not _has_more_to_ask(run):
-            return run.settle("completed", empty_answer=outcome is Outcome.ANSWERED_EMPTY)
+            is_empty = outcome is Outcome.ANSWERED_EMPTY
+            return run.settle("completed", empty_answer=is_empty, answer_id=None if is_empty else run.answer_id)
         if not run.has_turns():
             return run.settle("limited", limit="max_turns")
         _check_soft_stop(run)
@@ -329,7 +330,7 @@ def _commit_answer(run: RunState, message: AssistantMessage, offered: Sequence[T
     message = run.call_ids.make_unique(message)
     batch = ToolBatch(run, [(call, None) for call in message.tool_calls], offered) if message.tool_calls else None
     run.answer = None
-    run.append(message, batch)
+    run.answer_id = run.append(message, batch).id
     return batch
 
 
@@ -348,6 +349,7 @@ def _run_tools(run: RunState, batch: ToolBatch) -> Generator[None, None, Outcome
         batch.pause()
         return Outcome.SETTLED
     run.batch = None
+    run.add_deferred_plugins()
     run.append_deferred()
     run.repair_transcript()
     return Outcome.CALLED_TOOLS if (final := batch.final_result()) is None else _answer_with(run, final)

@@ -16,6 +16,8 @@ from agent_sync.plugins.subagents import introduce, tool_name_for
 from agent_sync.tools.context import ToolContext
 from agent_sync.tools.tool import Tool, as_tools
 
+_WITHHELD = "(The user said something here that this agent may not see.)"
+
 
 class _Transfer(Tool):
     """It does nothing itself: its last good call in the transcript says who holds the conversation."""
@@ -91,6 +93,7 @@ class _Router(Plugin):
     def __init__(self, transfers: Mapping[str, _Transfer], back: Sequence[Tool], first: AgentLike) -> None:
         self._transfers, self._back, self._holder = transfers, back, first
         self._has_transferred = False  # in this turn
+        self._denied: set[str] | None = set()  # the texts that are kept from the holder; None until it is worked out
 
     def session_start(self, run: Run) -> None:
         # Calls that were paused belong to the agent that made them, even if that turn also made a transfer.
@@ -104,7 +107,8 @@ class _Router(Plugin):
             return None
         if self._has_transferred:
             return Deny("Only one transfer can be made at a time, and the first one stands.")
-        if transfer.target and (denial := _first_denial(run, transfer.target)):
+        asked = [m for m in run.new_messages if m.role == "user"] or [m for m in run.messages if m.role == "user"][-1:]
+        if transfer.target and (denial := _first_denial(run, _guards_of(transfer.target, run), asked)):
             run.block(denial)
             return denial
         return None
@@ -118,6 +122,35 @@ class _Router(Plugin):
             if self._switch(run, self._holder_after(run, run.messages[_last_answer(run) :])):
                 run.emit(Handoff(name, run.name))
 
+    def transform_context(self, run: Run, messages: list[Message]) -> list[Message]:
+        """The holder's model does not get earlier words of the user's that the holder's guardrails deny."""
+        if self._denied is None:
+            self._denied = self._screen_earlier_turns(run)
+        if not self._denied:
+            return messages
+        # A message that is not in the transcript may be a summary, and so repeat what was denied.
+        guards, known = _guards_of(self._holder, run), {message.text for message in run.messages}
+        unseen = (m for m in messages if m.role == "user" and m.text not in known and m.text not in self._denied)
+        self._denied |= {message.text for message in unseen if _first_denial(run, guards, [message])}
+        return [
+            m.replace(text=_WITHHELD, media=()) if _is_the_users(m) and m.text in self._denied else m for m in messages
+        ]
+
+    def _screen_earlier_turns(self, run: Run) -> set[str]:
+        if not (guards := _guards_of(self._holder, run)):
+            return set()
+        # What was said after the turn of the last transfer has passed these guardrails as it came.
+        messages, end = run.messages, 0
+        for place, message in enumerate(messages):
+            if message.role == "tool" and (message.tool_name in self._transfers or place == end):
+                end = place + 1
+        said = [
+            m if m.role == "user" else UserMessage(text=m.text) for m in messages[: end or None] if _is_the_users(m)
+        ]
+        if not _first_denial(run, guards, said):  # usually this one check clears them all
+            return set()
+        return {message.text for message in said if _first_denial(run, guards, [message])}
+
     def _holder_after(self, run: Run, messages: Sequence[Message]) -> AgentLike | None:
         for call, result in past_calls(messages):
             if call.name in self._transfers and not result.is_error:
@@ -127,7 +160,7 @@ class _Router(Plugin):
     def _switch(self, run: Run, holder: AgentLike | None) -> bool:
         is_new = holder is not None and holder is not self._holder
         if holder and is_new:
-            self._holder = holder
+            self._holder, self._denied = holder, None
             run.hand_over(holder)
             if isinstance(holder, LoopConfig) and holder is not run.agent:  # only its own transfers are open to it
                 kept = [tool for tool in run.tools if not isinstance(tool, _Transfer) or tool in holder.tools]
@@ -136,17 +169,20 @@ class _Router(Plugin):
         return is_new
 
 
-def _first_denial(run: Run, target: LoopConfig) -> Deny | None:
-    """The target gets the whole conversation, so its own guardrails see all that the user has said in it."""
-    said = [
-        message if message.role == "user" else UserMessage(text=message.text)
-        for message in run.messages
-        if message.role == "user" or (message.role == "tool" and message.status == "denied")
-    ]
-    for plugin in target.hooks.plugins:
-        if not any(plugin is own for own in run.plugins) and (denial := plugin.check_prompt(run, said)) is not None:
-            return denial
-    return None
+def _first_denial(run: Run, guards: Iterable[Plugin], said: Sequence[Message]) -> Deny | None:
+    verdicts = (plugin.check_prompt(run, said) for plugin in guards) if said else ()
+    return next((verdict for verdict in verdicts if verdict is not None), None)
+
+
+def _guards_of(target: AgentLike, run: Run) -> list[Plugin]:
+    """The target's plugins that judge prompts. The first agent's have seen all that was said already."""
+    assert isinstance(target, LoopConfig) and isinstance(run.agent, LoopConfig)
+    judging = (plugin for plugin in target.hooks.plugins if plugin.check_prompt in target.hooks["check_prompt"])
+    return [plugin for plugin in judging if not any(plugin is own for own in run.agent.hooks.plugins)]
+
+
+def _is_the_users(message: Message) -> bool:
+    return message.role == "user" or (message.role == "tool" and message.status == "denied")
 
 
 def _last_answer(run: Run) -> int:

@@ -104,10 +104,9 @@ def _fate(result: RunResult[Any]) -> str | None:
         return f"was blocked ({result.blocked.reason})"
     if result.cancelled:
         return "timed out" if result.cancelled.reason == "timeout" else "was stopped before it finished"
-    if result.empty_answer:
+    if (answer := result.answer) is None:
         return "ended with no answer"
-    last = next(message for message in reversed(result.new_messages) if message.role == "assistant")
-    return "refused, or was cut short by its provider's filter" if last.stop_reason == "refusal" else None
+    return "refused, or was cut short by its provider's filter" if answer.stop_reason == "refusal" else None
 
 
 def _lineage(run: Run | None) -> Iterator[Run]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from decimal import Decimal
 from typing import Any
@@ -10,15 +11,20 @@ from typing import Any
 from pydantic import BaseModel, RootModel
 
 
-def as_the_tool_gets_them(value: Any) -> Any:
-    """Validated arguments as new dicts and lists. At any depth they hold the tool's own values, defaults included."""
+def as_the_tool_gets_them(value: Any, drained: list[object]) -> Any:
+    """Validated arguments as new dicts and lists. At any depth they hold the tool's own values, defaults included.
+
+    Each iterator that this uses up is added to `drained`.
+    """
     if isinstance(value, RootModel):
-        return as_the_tool_gets_them(value.root)
+        return as_the_tool_gets_them(value.root, drained)
     if (members := _members(value)) is not None:
-        return {key: as_the_tool_gets_them(member) for key, member in members.items()}
-    if isinstance(value, (list, tuple, set, frozenset)):
-        return [as_the_tool_gets_them(item) for item in value]
-    return value
+        return {key: as_the_tool_gets_them(member, drained) for key, member in members.items()}
+    if isinstance(value, Iterator):
+        drained.append(value)
+    elif not isinstance(value, (list, tuple, deque, set, frozenset)):
+        return value
+    return [as_the_tool_gets_them(item, drained) for item in value]
 
 
 def with_numbers_read(written: Any, validated: Any) -> Any:
@@ -30,7 +36,7 @@ def with_numbers_read(written: Any, validated: Any) -> Any:
         by_text = members if all(type(key) is str for key in members) else {str(k): v for k, v in members.items()}
         return {key: with_numbers_read(item, by_text.get(key)) for key, item in written.items()}
     if isinstance(written, list):
-        is_parallel = isinstance(validated, (list, tuple)) and len(validated) == len(written)
+        is_parallel = isinstance(validated, (list, tuple, deque)) and len(validated) == len(written)
         return [
             with_numbers_read(item, validated[place] if is_parallel else None) for place, item in enumerate(written)
         ]

@@ -2,6 +2,8 @@
 
 import sqlite3
 import threading
+from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
@@ -269,7 +271,14 @@ def test_runs_on_a_tools_own_threads_spend_its_budget_if_given_its_token(server)
 
     def label(ctx: ToolContext) -> list[str]:
         with ThreadPoolExecutor(1) as pool:
-            return list(pool.map(lambda row: Agent(model).invoke(row, cancellation_token=ctx.token).status, "abcdef"))
+            return list(
+                pool.map(
+                    lambda row: (
+                        Agent(model).invoke(row, cancellation_token=CancellationToken(ctx.token, timeout=60)).status
+                    ),
+                    "abcdef",
+                )
+            )
 
     result = Agent(model, tools=[label], limits=Limits(max_cost=0.15)).invoke("Go")
     assert (result.limit, len(server.requests), result.cost) == ("max_cost", 3, pytest.approx(0.20001))
@@ -367,3 +376,63 @@ def test_an_answer_that_a_sub_agent_blocks_is_asked_for_again(shop):
     agent = Agent(ScriptedModel(call("child", task="Go")), tools=[child.as_tool()])
     again = decide(agent, agent.invoke("Go"), "A secret")
     assert (again.status, again.pending[0].question) == ("paused", "Sure?")
+
+
+def test_a_rule_that_reads_an_iterable_leaves_it_for_the_tool():
+    @tool(needs_approval=lambda call: sum(call.arguments["amounts"]) > 9 or call.arguments["more"][0]["dry-run"])
+    def pay(amounts: Iterable[int], more: deque[Options]) -> list[int]:
+        return list(amounts)
+
+    model = ScriptedModel(call("pay", amounts=[1, "2"], more=[{"dry-run": "false"}]), "Done.")
+    assert results(Agent(model, tools=[pay]).invoke("Go"))[0].text == "[1,2]"
+
+
+def test_a_later_call_does_not_run_if_the_approved_one_no_longer_can(shop):
+    charge = tool(shop.charge, needs_approval=True, enabled=lambda run: run.context)
+    agent = shop.agent("charge", "ship", tools=[charge, shop.ship])
+    assert statuses(decide(agent, agent.invoke("Go", context="staff"), True)) == ["not_run"] * 2 and not shop.done
+
+
+def test_the_model_is_told_of_an_amendment_even_after_a_question():
+    @tool(needs_approval=True)
+    def pay(amount: int, ctx: ToolContext) -> str:
+        return ctx.ask(f"Pay {amount}?")
+
+    agent = Agent(ScriptedModel(call("pay", amount=9), "Done."), tools=[pay])
+    assert results(decide(agent, decide(agent, agent.invoke("Go"), Approve({"amount": 1})), "Yes"))[0].amended
+
+
+@pytest.mark.parametrize(
+    "first", [say(" Total: 1", end="length"), say("Total: 1", end="refusal"), say("Paying.", calls=[("charge", {})])]
+)
+@pytest.mark.parametrize("tries", [1, 2])
+def test_a_child_that_did_not_finish_is_noted_however_its_text_is_used(shop, first, tries):
+    child = Agent(ScriptedModel(call("ship"), first, "Total: 12"), tools=shop.tools)
+
+    def total() -> ToolResult:
+        return ToolResult({"answers": [child.invoke("Go").content.upper() for _ in range(tries)]}, final=True)
+
+    result = Agent(ScriptedModel(call("total"), "Sorry."), tools=[total]).invoke("Go")
+    (told,) = results(result)
+    assert "may be incomplete" in told.text and "run ship" in told.text and told.is_error == (tries == 1)
+    assert result.content == "Sorry."
+
+
+def test_a_childs_answer_at_its_last_turn_is_whole(shop):
+    child = Agent(ScriptedModel(call("ship"), "Shipped it."), tools=shop.tools, limits=Limits(max_turns=2))
+    ask = tool(lambda: ToolResult(child.invoke("Go").content, final=True), name="ask")
+    assert Agent(ScriptedModel(call("ask")), tools=[ask]).invoke("Go").content == "Shipped it."
+
+
+def test_parallel_children_cannot_overshoot_the_limit_on_tool_calls(shop):
+    child = Agent(
+        ScriptedModel(lambda request: say("Done.", calls=[("ship", {})] * 20)), name="child", tools=shop.tools
+    )
+    model = ScriptedModel(say(calls=[("child", {"task": "Go"})] * 16), "Done.")
+    result = Agent(model, tools=[child.as_tool(parallel=True)], limits=Limits(max_tool_calls=100)).invoke("Go")
+    assert len(shop.done) + sum(each.status != "not_run" for each in results(result)) == 100
+
+
+def test_an_empty_answer_after_a_pause_counts_the_work_before_it(shop):
+    agent = Agent(ScriptedModel(say(calls=[("ship", {}), ("charge", {})]), say(), say()), tools=shop.tools)
+    assert decide(agent, agent.invoke("Go"), False).empty_answer

@@ -125,7 +125,9 @@ def test_a_tool_can_ask_the_user_questions(parallel):
         questions.append(pending.question)
         result = agent.resume(paused.checkpoint, {pending.id: answer})
     assert questions == [None, "Where?", "When?"] and texts(result.messages) == ["Go", "", "Oslo today", "Done."]
-    assert results(agent.resume(paused.checkpoint, {pending.id: Deny("Never.")}))[0].text == "Never."
+    assert results(agent.resume(paused.checkpoint, {pending.id: Deny("Never.")}))[0].text.startswith(
+        "Never.\nThe tool had begun."
+    )
 
 
 def test_an_approval_rule_sees_a_number_that_the_model_wrote_as_text():

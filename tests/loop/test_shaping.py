@@ -283,3 +283,33 @@ def test_every_member_of_the_public_run_and_every_hook_is_in_the_manual():
     page = (ROOT / "docs" / "plugins.md").read_text()
     names = {name for kind in (Run, Plugin) for name in (*vars(kind), *inspect.get_annotations(kind))}
     assert [name for name in names if not name.startswith("_") and f"`{name}" not in page] == []
+
+
+def test_an_agent_that_gets_the_run_back_has_the_setup_that_its_plugins_made():
+    def set_up(run):
+        run.instructions, run.tools = "Set up.", []
+
+    target = Agent(
+        ScriptedModel(call("transfer_back"), "Done."), name="b", tools=[ping], plugins=[hooks(session_start=set_up)]
+    )
+    Agent(ScriptedModel(lambda request: call("transfer_to_b")), plugins=[Handoffs(target)]).invoke("Go")
+    offered = [(request.instructions, [each.name for each in request.tools]) for request in target.model.requests]
+    assert offered == [("Set up.", ["transfer_back"])] * 2
+
+
+def test_changing_one_limit_after_a_handoff_does_not_take_on_the_targets_others():
+    target = Agent(ScriptedModel(call("ping"), "Done."), name="b", tools=[ping], limits=Limits(max_turns=3))
+    extend = hooks(prepare_next_turn=lambda run: setattr(run, "limits", replace(run.limits, max_seconds=60)))
+    model = ScriptedModel(call("ping"), call("ping"), call("transfer_to_b"))
+    assert Agent(model, tools=[ping], plugins=[Handoffs(target), extend]).invoke("Go").status == "completed"
+
+
+def test_a_plugin_that_a_parallel_tool_adds_starts_on_the_loops_thread():
+    threads = []
+
+    @tool(parallel=True)
+    def join(ctx: ToolContext) -> None:
+        ctx.run.add_plugin(hooks(session_start=lambda run: threads.append(threading.current_thread())))
+
+    Agent(ScriptedModel(call("join"), "Done."), tools=[join]).invoke("Go")
+    assert threads == [threading.current_thread()]

@@ -4,6 +4,8 @@ from agent_sync import (
     Agent,
     AssistantMessage,
     CancellationToken,
+    Compaction,
+    Conversation,
     Deny,
     Handoffs,
     ToolContext,
@@ -146,12 +148,13 @@ def test_a_handoff_keeps_what_other_plugins_withhold():
     assert list(stream.iter_text()) == ["Card ****"]
 
 
-def test_a_targets_guardrail_sees_an_earlier_denials_reason():
-    target = Agent(ScriptedModel(), name="target", guardrails=[PASSWORD])
-    model = ScriptedModel(call("reset"), call("transfer_to_target"))
+def test_a_targets_guardrail_keeps_a_denials_reason_from_it():
+    target = Agent(ScriptedModel("Hello."), name="target", guardrails=[PASSWORD])
+    model = ScriptedModel(say(calls=[("transfer_to_target", {}), ("reset", {})]))
     agent = Agent(model, tools=[tool(lambda: None, name="reset", needs_approval=True)], plugins=[Handoffs(target)])
     paused = agent.invoke("Go")
-    assert agent.resume(paused.checkpoint, {paused.pending[0].id: Deny("My password is x")}).status == "blocked"
+    assert agent.resume(paused.checkpoint, {paused.pending[0].id: Deny("My password is x")}).content == "Hello."
+    assert "password" not in repr(target.model.requests)
 
 
 def test_blocked_messages_are_dropped_from_a_browsers_history_wherever_they_stand():
@@ -161,3 +164,20 @@ def test_blocked_messages_are_dropped_from_a_browsers_history_wherever_they_stan
     result = agent.invoke("Go on", history=history)
     assert [m.text for m in result.messages if m.role == "user"] == ["Hello", "Sorry", "Go on"]
     assert agent.invoke(history=history[:-1]).status == "blocked" and len(agent.model.requests) == 1
+
+
+def test_what_a_target_has_blocked_is_kept_from_it_in_later_turns_and_in_summaries():
+    target = Agent(ScriptedModel(lambda request: "word " * 400), name="target", guardrails=[PASSWORD])
+    summariser = ScriptedModel(lambda request: "They gave a password.")
+    plugins = [Handoffs(target), Compaction(1200, model=summariser)]
+    model = ScriptedModel(lambda request: call("transfer_to_target"))
+    chat = Conversation(Agent(model, plugins=plugins))
+    statuses = [chat.prompt(text).status for text in ["My password is x", *["word " * 2000] * 4]]
+    assert statuses == ["blocked"] + ["completed"] * 4 and summariser.requests
+    assert "password" not in repr(target.model.requests) and chat.messages[0].text == "My password is x"
+
+
+@pytest.mark.parametrize("hook", ["after_model", "check_output", "before_end"])
+def test_a_message_that_a_plugin_commits_is_never_the_answer(hook):
+    note = hooks(**{hook: lambda run, *rest: run.commit(AssistantMessage(text="Card 4111"))})
+    assert Agent(ScriptedModel("Hello."), plugins=[note], guardrails=[CARD]).invoke("Go").output == "Hello."
