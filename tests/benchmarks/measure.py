@@ -22,7 +22,7 @@ def measure(cells, repeats):
     """The median CPU seconds and peak bytes of each (client, work). A cell that fails is reported, and left out."""
     with ExitStack() as stack:
         urls = {work: stack.enter_context(serving(work)) for work in {work for _, work in cells}}
-        samplers = {cell: _sampler(stack, *cell, urls[cell[1]]) for cell in cells}
+        samplers = {cell: sampler(stack, *cell, urls[cell[1]]) for cell in cells}
         taken = {cell: [] for cell in cells}
         for turn in range(1 + repeats):
             for cell in cells[:: -1 if turn % 2 else 1]:
@@ -38,10 +38,10 @@ def measure(cells, repeats):
     }
 
 
-def _sampler(stack, client, work, url):
+def sampler(stack, client, work, url, **options):
     """An iterator of samples, of which the first is a warm-up. Workers that stay all get ready at the same time."""
     folder = stack.enter_context(TemporaryDirectory())
-    start = partial(Child, "worker", client, url, work.dump(), tls=work.tls, scratch=folder)
+    start = partial(Child, "worker", client, url, work.dump(), tls=work.tls, scratch=folder, **options)
     return stack.enter_context(closing(_cold(start) if work.cold else _warm(stack.enter_context(start()))))
 
 

@@ -31,10 +31,10 @@ class ChildError(Exception):
 class Child:
     """Runs a module of this package. It inherits no key, no proxy and no ban on caching bytecode.
 
-    A child is killed, so it cannot clean up; its temporary files go in the folder `scratch`.
+    A child is killed, so it cannot clean up; its temporary files go in the folder `scratch`. `root` is the checkout.
     """
 
-    def __init__(self, module, *arguments, tls=False, scratch=None):
+    def __init__(self, module, *arguments, tls=False, scratch=None, root=_ROOT):
         variables = {"SSL_CERT_FILE": certificates()[0]} if tls else {}
         if scratch:
             variables["TMPDIR"] = scratch
@@ -43,7 +43,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
-            cwd=_ROOT,
+            cwd=root,
             env={"PATH": os.defpath, "LANG": "C.UTF-8", **_NO_TELEMETRY, **variables},
         )
         self.pid = self._process.pid

@@ -275,7 +275,7 @@ def test_an_agent_cannot_delegate_to_itself():
     assert "cannot delegate to itself" in results(agent.invoke("Go"))[0].text
 
 
-@pytest.mark.parametrize("arguments", [{}, {"task": " "}, {"task": 3}, {"task": "x", "more": 1}])
+@pytest.mark.parametrize("arguments", [{}, {"task": " "}, {"task": [3]}, {"task": "x", "more": 1}])
 def test_a_bad_task_starts_no_child(arguments):
     child = helper()
     result = Agent(ScriptedModel(call("helper", **arguments), "Done."), tools=[child.as_tool()]).invoke("Go")
