@@ -8,6 +8,7 @@ nav:
   - Core:
       - agents.md
       - cancellation.md
+      - interrupting.md
       - tools.md
       - per-user.md
       - messages.md
@@ -22,9 +23,11 @@ nav:
       - tracing.md
       - smart-agent.md
       - mcp.md
+      - workspace.md
   - Hosts:
       - web.md
       - django-chat.md
+      - async.md
       - notebooks.md
       - celery.md
   - Evidence:

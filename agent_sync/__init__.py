@@ -91,6 +91,7 @@ _EXPORTS = {
     "tools.context": ["ToolContext", "ToolResult"],
     "tools.hosted": ["CodeExecution", "ImageGeneration", "WebFetch", "WebSearch"],
     "tools.tool": ["Tool", "tool"],
+    "tools.workspace": ["Workspace"],
     "transport.retry": ["Retry"],
     "transport.session": ["cancellable_session"],
     "transport.sse": ["parse_sse_stream"],

@@ -103,6 +103,7 @@ from agent_sync.tools.hosted import WebFetch as WebFetch
 from agent_sync.tools.hosted import WebSearch as WebSearch
 from agent_sync.tools.tool import Tool as Tool
 from agent_sync.tools.tool import tool as tool
+from agent_sync.tools.workspace import Workspace as Workspace
 from agent_sync.transport.retry import Retry as Retry
 from agent_sync.transport.session import cancellable_session as cancellable_session
 from agent_sync.transport.sse import parse_sse_stream as parse_sse_stream

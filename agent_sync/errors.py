@@ -140,6 +140,7 @@ EXTRAS = {
     "skills": "pyyaml",
     "sqlalchemy": "'sqlalchemy>=2'",
     "vectors": "numpy",
+    "starlette": "starlette",
     "vertex": "google-auth",
 }
 

@@ -16,8 +16,8 @@ from agent_sync.messages import AssistantMessage, Message, ToolCall, ToolResultM
 from agent_sync.providers.model import Model, ModelRequest, ToolSpec
 from agent_sync.result import Plan, RunResult
 
-ToolLike = ToolSpec | Callable[..., Any]
-"""A `Tool`, or a typed function that becomes one."""
+ToolLike = ToolSpec | Callable[..., Any] | Iterable[ToolSpec]
+"""A `Tool`, a typed function that becomes one, or a group of tools such as a `Workspace`."""
 
 
 class AgentLike(Protocol):

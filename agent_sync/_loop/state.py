@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 from agent_sync._loop.budget import Budget
 from agent_sync._loop.lineup import Lineup, Setup
 from agent_sync._loop.scope import ToolScope, current_tool, scope_behind
-from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
+from agent_sync.cancellation.token import CancellationToken, TokenLike, inherited_token
 from agent_sync.config import Hooks, LoopConfig, checked_instructions, checked_plugin, is_function
 from agent_sync.decisions import Deny
 from agent_sync.errors import AbortError, is_interrupt
@@ -80,7 +80,7 @@ class RunState(Run):
     ) -> None:
         self.scope = current_tool.get() or scope_behind(cancellation_token)
         self.parent = parent or (cast(RunState, self.scope.run) if self.scope else None)
-        self.token = CancellationToken(cancellation_token, ambient_token.get(), timeout=timeout)
+        self.token = CancellationToken(cancellation_token, inherited_token(), timeout=timeout)
         self.propagate: tuple[type[BaseException], ...] = agent.propagate + (
             self.parent.propagate if self.parent else ()
         )

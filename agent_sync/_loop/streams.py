@@ -8,7 +8,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import closing
 from math import inf
 from time import monotonic
@@ -95,6 +95,18 @@ class EventStream(ABC, Generic[OutputT]):
 
     def __iter__(self) -> Iterator[AnyEvent]:
         return self.iter_events()  # type: ignore[return-value]  # None comes only with a heartbeat
+
+    def __await__(self) -> Generator[Any, None, RunResult[OutputT]]:
+        """`await stream` gives the result. Cancelling the task stops the run."""
+        from agent_sync.cancellation.awaiting import wait_for  # only asyncio programs load asyncio
+
+        return wait_for(self.result, self.cancel).__await__()
+
+    def __aiter__(self) -> AsyncIterator[AnyEvent]:
+        """`async for` gives the events. Cancelling the task stops the run."""
+        from agent_sync.cancellation.awaiting import iterate
+
+        return iterate(iter(self), self.cancel)
 
     def iter_text(self) -> Iterator[str]:
         """Only the text. Raises `RunError` at its end if the run failed, so a cut answer is not taken for whole."""
@@ -415,8 +427,9 @@ def start(run: RunState) -> EventStream[Any]:
     """Begin the run on a worker."""
     log = LocalLog(run)
     run.outbox = log.append
-    run_on_worker(run, log)
-    return LogStream(log, owns_run=True)
+    stream: EventStream[Any] = LogStream(log, owns_run=True)
+    run_on_worker(run, log)  # last, so that no Ctrl-C comes between its start and the caller's handle
+    return stream
 
 
 def run_on_worker(run: RunState, log: LocalLog) -> None:

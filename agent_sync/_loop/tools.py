@@ -175,8 +175,11 @@ class ToolRun:
                 for hook in run.hooks["around_tool"]:
                     if (manager := hook(run, call)) is not None:
                         stack.enter_context(manager)
+                steps = self._call_and_render(tool, ctx)
+                if tool.interruptible:
+                    steps = _interruptibly(steps, scope)
                 try:
-                    self._output = yield from _within(scope, self._call_and_render(tool, ctx))
+                    self._output = yield from _within(scope, steps)
                 except BaseException as error:
                     raised = error
                     raise
@@ -266,6 +269,13 @@ class ToolRun:
         except AbortError:
             return
         self.result = output
+
+
+def _interruptibly(steps: Generator[None, None, Any], scope: ToolScope) -> Generator[None, None, Any]:
+    from agent_sync.interrupting.patches import interruptible  # most programs never load it
+
+    with interruptible(scope):
+        return (yield from steps)
 
 
 def _within(scope: ToolScope, steps: Generator[None, None, Any]) -> Generator[None, None, Any]:

@@ -48,9 +48,16 @@ def spawn(job: Callable[[], object]) -> None:
         try:
             bell, desk = _idle.popitem()
         except KeyError:
-            return threading.Thread(target=_serve, args=({"job": work},), name=_NAME, daemon=True).start()
+            break
         if desk.setdefault("job", work) is work:
             return bell.put(True)
+    try:
+        threading.Thread(target=_serve, args=({"job": work},), name=_NAME, daemon=True).start()
+    except RuntimeError as error:
+        # A Ctrl-C inside `start` can upset its lock, and would then pass for a shortage of threads.
+        if "unlocked lock" in str(error) and error.__context__ is not None:
+            raise error.__context__ from None
+        raise
 
 
 def on_worker() -> bool:

@@ -71,6 +71,8 @@ PATCHES: dict[str, dict[str, Callable[..., Any] | None]] = {
     },
     "agent_sync.cancellation.inbox": {"Inbox: get": waits.get_from_inbox},
     "agent_sync._loop.driver": {": drive finish": SHIELD},
+    "agent_sync._loop.state": {"RunState: publish": SHIELD},
+    "agent_sync.conversation.live_run": {"LiveRun: clean_up": SHIELD},
 }
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Protocol
 from urllib.parse import quote
 
-from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token, call_on_worker
+from agent_sync.cancellation.token import CancellationToken, TokenLike, call_on_worker, inherited_token
 from agent_sync.checks import check_count, check_text, listed
 from agent_sync.chunks import Chunk
 from agent_sync.errors import BrokenStreamError
@@ -68,7 +68,7 @@ class HttpEmbedder:
 
         A cancel hangs up and raises `AbortError`. A failure that retries did not cure raises `ProviderError`.
         """
-        texts, token = listed("texts", texts), CancellationToken(cancellation_token, ambient_token.get())
+        texts, token = listed("texts", texts), CancellationToken(cancellation_token, inherited_token())
         for text in texts:
             check_text("Each text", text)
         vectors: list[Vector] = []

@@ -9,7 +9,7 @@ from itertools import chain, count
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
+from agent_sync.cancellation.token import CancellationToken, TokenLike, inherited_token
 from agent_sync.checks import check_seconds
 from agent_sync.chunks import Chunk, Finish, ModelChosen, RetryNotice
 from agent_sync.errors import ProviderError
@@ -136,7 +136,7 @@ class Provider:
     ) -> AssistantMessage:
         """One whole answer, with no agent. Raises `AbortError` if cancelled, and `ProviderError` if it fails."""
         chosen, request = self.model(model, **settings), _request(messages, tools)
-        answer, token = Accumulator(chosen, request), CancellationToken(cancellation_token, ambient_token.get())
+        answer, token = Accumulator(chosen, request), CancellationToken(cancellation_token, inherited_token())
         with closing(_chunks(ModelCall(chosen, request, token, collect=answer.add))) as notices:
             for notice in notices:
                 answer.add(notice)
@@ -152,7 +152,7 @@ class Provider:
         **settings: Any,
     ) -> Generator[Chunk, None, None]:
         """As `complete`, chunk by chunk. Leaving early hangs up."""
-        token = CancellationToken(cancellation_token, ambient_token.get())
+        token = CancellationToken(cancellation_token, inherited_token())
         return _chunks(ModelCall(self.model(model, **settings), _request(messages, tools), token))
 
     def embedder(self, name: str, *, dimensions: int | None = None, batch_size: int | None = None) -> HttpEmbedder:

@@ -14,7 +14,7 @@ from importlib import import_module
 from types import EllipsisType
 from typing import Any
 
-from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
+from agent_sync.cancellation.token import CancellationToken, TokenLike, inherited_token
 from agent_sync.checks import check_count, check_given, check_text, listed
 from agent_sync.errors import StoredDataError
 from agent_sync.jsontext import well_formed
@@ -379,4 +379,4 @@ def _hits(tables: Tables, scope: Scope, scores: dict[int, float]) -> list[Hit]:
 
 
 def _token(given: TokenLike | None = None) -> CancellationToken:
-    return CancellationToken(given, ambient_token.get())
+    return CancellationToken(given, inherited_token())

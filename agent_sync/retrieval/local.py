@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
+from agent_sync.cancellation.token import CancellationToken, TokenLike, inherited_token
 from agent_sync.checks import check_count, check_text, listed
 from agent_sync.errors import missing_extra
 from agent_sync.jsontext import well_formed
@@ -54,7 +54,7 @@ class LocalEmbedder:
         """One vector of length 1 for each text. A cancel raises `AbortError` before the next text."""
         import numpy as np
 
-        token, vectors = CancellationToken(cancellation_token, ambient_token.get()), []
+        token, vectors = CancellationToken(cancellation_token, inherited_token()), []
         # On a CPU, a padded batch is slower than one text at a time.
         for text in listed("texts", texts):
             check_text("Each text", text)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic
 
 from agent_sync.cancellation.token import CancellationToken
-from agent_sync.checks import check_text
+from agent_sync.checks import check_function, check_text
 from agent_sync.decisions import Pause, PendingCall, Resumption
 from agent_sync.events import Event, ToolExecutionUpdate
 from agent_sync.messages import ToolCall
@@ -93,6 +94,21 @@ class ToolContext(Generic[ContextT]):
     def progress(self, message: str = "", **detail: Any) -> None:
         """Report progress, as a `tool_execution_update` event and to `on_progress`."""
         self.emit(ToolExecutionUpdate(self.call, message, detail))
+
+    def on_stop(self, function: Callable[[], object]) -> AbstractContextManager[None]:
+        """Give a library's own way to cancel to a stop, for the length of a `with`.
+
+            with ctx.on_stop(connection.cancel):
+                cursor.execute(query)
+
+        `function` is called once, on the cancelling thread, if the tool is stopped or times out inside the `with`, or
+        as Ctrl-C leaves it. It is never called afterwards. An error that follows from it becomes `AbortError`, which
+        is also raised on entering if the tool has already been stopped.
+        """
+        from agent_sync.interrupting.blocks import on_stop
+
+        check_function("function", function)
+        return on_stop(self.token, function)
 
     def ask(self, question: str) -> str:
         """Pause the run until a person answers, and return the answer.

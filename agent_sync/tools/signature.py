@@ -67,9 +67,7 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         source = _source_of(function)
-        if inspect.iscoroutinefunction(source) or inspect.isasyncgenfunction(source):
-            raise TypeError(f"{name} cannot be a tool because it is async; use a plain def.")
-        if inspect.isgeneratorfunction(source):
+        if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
             raise TypeError(f"{name} cannot be a tool because it yields; return a value, and use ctx.progress().")
         parameters = dict(inspect.signature(function).parameters)
         if isinstance(function, functools.partial):  # what the program has bound is not the model's to change

@@ -6,7 +6,8 @@ import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping
+from itertools import chain
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 from agent_sync.checks import check_function, check_seconds, exception_classes, listed
@@ -22,7 +23,7 @@ Approval = bool | Callable[[ToolCall], bool]
 Enabled = bool | Callable[[Run], object]
 ErrorKinds = type[BaseException] | Iterable[type[BaseException]]
 
-_OPTIONS = ("parallel", "timeout", "needs_approval", "enabled", "show_errors")
+_OPTIONS = ("parallel", "timeout", "interruptible", "needs_approval", "enabled", "show_errors")
 
 
 class Tool:
@@ -47,6 +48,7 @@ class Tool:
         *,
         parallel: bool = False,
         timeout: float | None = None,
+        interruptible: bool = False,
         needs_approval: Approval = False,
         enabled: Enabled = True,
         show_errors: ErrorKinds = (),
@@ -65,6 +67,7 @@ class Tool:
         self.name, self.description, self.parameters = name, description, parameters
         self.parallel, self.timeout, self.needs_approval = parallel, timeout, needs_approval
         self.enabled, self.show_errors = enabled, exception_classes("show_errors", show_errors)
+        self.interruptible = interruptible
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments that `execute` will get. Raise `ToolError` to send the call back to the model."""
@@ -76,8 +79,12 @@ class Tool:
 
     def steps(self, arguments: dict[str, Any], ctx: ToolContext) -> Generator[None, None, Any]:
         """`execute`, for a tool that yields now and then so that a `stream` can pass on its events meanwhile."""
-        return self.execute(arguments, ctx)
-        yield
+        value = self.execute(arguments, ctx)
+        if inspect.iscoroutine(value):  # known only now, since a decorator can hide an `async def`
+            from agent_sync.tools.async_tools import steps_of
+
+            return (yield from steps_of(value, ctx))
+        return value
 
     def inner_tools(self) -> Iterable[Tool]:
         """The tools of an agent that this tool leads to, so that a decision on one of their calls can be checked."""
@@ -142,11 +149,7 @@ class FunctionTool(Tool, Generic[P, R]):
 
     def execute(self, arguments: dict[str, Any], ctx: ToolContext) -> Any:
         function: Callable[..., Any] = self.function
-        value = function(**self._signature.keywords(arguments, ctx))
-        if inspect.iscoroutine(value):  # a decorator hid it from the check at definition
-            value.close()
-            raise TypeError(f"{self.name} cannot be a tool because it is async; use a plain def.")
-        return value
+        return function(**self._signature.keywords(arguments, ctx))
 
 
 def _tool_within(function: Any) -> Tool | None:
@@ -164,6 +167,7 @@ def tool(
     description: str | None = None,
     parallel: bool = False,
     timeout: float | None = None,
+    interruptible: bool = False,
     needs_approval: Approval = False,
     enabled: Enabled = True,
     show_errors: ErrorKinds = (),
@@ -177,6 +181,7 @@ def tool(
     description: str | None = None,
     parallel: bool = False,
     timeout: float | None = None,
+    interruptible: bool = False,
     needs_approval: Approval = False,
     enabled: Enabled = True,
     show_errors: ErrorKinds = (),
@@ -184,7 +189,7 @@ def tool(
 
 
 def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Make a tool of a typed function, with options. Without options, an agent takes the plain function too.
+    """Make a tool of a typed function, which may be async. Without options, an agent takes the function itself too.
 
         @tool(needs_approval=True, enabled=lambda run: run.context.is_staff)
         def refund(order: int, amount: Decimal) -> str:
@@ -197,6 +202,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
         description: What the model is told, in place of the docstring.
         parallel: Run it on a worker thread, beside neighbouring calls that are parallel too.
         timeout: Seconds after which its `ctx.token` is cancelled. The run goes on.
+        interruptible: Let a stop or the timeout end its waits for sockets, queries, commands and sleeps, as in an
+            `interruptible` block. It is off by default, because a tool such as a payment should finish.
         needs_approval: Pause the run for a person's decision. It is a bool, or a function of the call.
         enabled: Whether it is offered and may run. It is a bool, or a function of the run, which is asked before
             each model call and again before the tool runs.
@@ -206,13 +213,18 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
 
 
 def as_tools(items: Iterable[ToolLike]) -> tuple[Tool, ...]:
-    """Tools from tools and plain functions, with no name used twice."""
+    """Tools from tools, plain functions and groups such as a `Workspace`, with no name used twice."""
     tools: dict[str, Tool] = {}
-    for item in listed("tools", items):
-        made = item if isinstance(item, Tool) else FunctionTool(item)  # type: ignore[arg-type]  # it checks
+    for item in chain.from_iterable(map(_members, listed("tools", items))):
+        made = item if isinstance(item, Tool) else FunctionTool(item)
         if isinstance(made, FunctionTool) and made.lacks_instance:
             raise TypeError(f"{made.name} is a method; take it from an instance, not from its class.")
         if made.name in tools:
             raise ValueError(f"Two tools are named {made.name!r}; rename one with @tool(name=).")
         tools[made.name] = made
     return tuple(tools.values())
+
+
+def _members(item: Any) -> Iterable[Any]:
+    is_group = isinstance(item, Iterable) and not (callable(item) or isinstance(item, (Tool, str, bytes, Mapping)))
+    return item if is_group else [item]

@@ -2,12 +2,15 @@
 
 import pickle
 import time
+from importlib import import_module
+from operator import attrgetter
 from unittest import mock
 
 import pytest
 import requests
 
 from agent_sync import interruptible
+from agent_sync.interrupting.patches import PATCHES
 from agent_sync.testing import say
 from tests.interrupting.support import LONG, stop
 from tests.support import HI, python
@@ -165,3 +168,12 @@ with interruptible():
     process.communicate()
 assert process.returncode == 0
 """)
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_every_name_in_the_table_exists(name):
+    """A missing one is skipped without a word, so a renaming would turn it off."""
+    module = import_module(name) if name.startswith("agent_sync") else pytest.importorskip(name)
+    for names in PATCHES[name]:
+        path, _, attributes = names.partition(": ")
+        assert attrgetter(*(f"{path}.{each}".lstrip(".") for each in attributes.split()))(module)

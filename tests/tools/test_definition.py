@@ -103,7 +103,10 @@ def test_methods_objects_and_partials_are_tools(function):
     assert list(agent.tools[0].parameters["properties"]) == ["sku"] and results(agent.invoke("Go"))[0].text == "A 3"
 
 
-async def waits(): ...
+async def trickles():
+    yield
+
+
 def untyped(a): ...
 def spread(*values: int): ...
 def opaque(sock: socket.socket): ...
@@ -115,7 +118,7 @@ def yields():
 @pytest.mark.parametrize(
     ("tools", "complaint"),
     [
-        ([waits], "async"),
+        ([trickles], "yields"),
         ([yields], "yields"),
         ([untyped], "'a' has no type"),
         ([spread], "'values'"),
@@ -165,11 +168,6 @@ def test_signatures_as_people_write_them(server):
     sent = server.requests[0].body["tools"][0]["function"]["parameters"]["properties"]
     assert sent["cls"]["description"] == "A CSS class." and sent["price"]["default"] is None
     assert tool(Shop(1)).description == ""
-
-
-def test_an_async_function_that_a_decorator_hides_does_not_pass_for_a_success():
-    hidden = functools.wraps(waits)(lambda: waits())
-    assert results(Agent(ScriptedModel(call("waits"), "Done."), tools=[hidden]).invoke("Go"))[0].is_error
 
 
 @tool(name="give_back", needs_approval=True, timeout=5, parallel=True)

@@ -11,7 +11,7 @@ from typing import TypeVar
 from mcp import Client, InputRequiredRoundsExceededError, MCPError, SessionNotFoundError, types
 from pydantic import ValidationError
 
-from agent_sync.cancellation.token import CancellationToken, ambient_token
+from agent_sync.cancellation.token import CancellationToken, inherited_token
 from agent_sync.checks import check_seconds
 from agent_sync.errors import AbortError
 from agent_sync.integrations.mcp.connection import (
@@ -73,7 +73,7 @@ class Session:
     def fetch(self, send: Send[T], token: CancellationToken | None = None) -> T:
         """One request from ordinary code, within `connect_timeout`."""
         deadline = CancellationToken(timeout=self._connect_timeout)
-        steps = self.request(send, Waiter(CancellationToken(token or ambient_token.get(), deadline)))
+        steps = self.request(send, Waiter(CancellationToken(token or inherited_token(), deadline)))
         try:
             while True:
                 next(steps)

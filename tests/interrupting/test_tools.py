@@ -1,0 +1,125 @@
+"""Blocks round tools, and runs inside blocks."""
+
+import sqlite3
+import threading
+import time
+
+import pytest
+
+from agent_sync import AbortError, Agent, CancellationToken, Conversation, MemoryStore, ToolContext, interruptible, tool
+from agent_sync.testing import ScriptedModel, call, say
+from tests.interrupting.support import LONG, is_waiting, stop, stopped_block
+from tests.support import HI, PATIENCE, eventually, in_thread, results
+
+
+def run(work, **options):
+    return Agent(ScriptedModel(call("work"), "Done."), tools=[work]).invoke("Go", **options)
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_timeout_really_ends_an_interruptible_tool(parallel):
+    @tool(interruptible=True, timeout=0.02, parallel=parallel)
+    def work() -> None:
+        time.sleep(LONG)
+
+    result = run(work)
+    assert result.status == "completed" and "timed out" in results(result)[0].text
+
+
+def test_a_stop_reaches_a_wrapped_tool_and_the_generator_that_it_returns():
+    @tool(interruptible=True)
+    def work() -> object:
+        return (time.sleep(LONG) for _ in "a")
+
+    token = CancellationToken()
+    in_thread(lambda: eventually(is_waiting) and token.cancel())
+    result = run(tool(work, description="Wrapped."), cancellation_token=token)
+    assert (result.status, results(result)[0].status) == ("cancelled", "unknown")
+
+
+def test_a_block_in_a_tool_takes_the_tools_token():
+    @tool(timeout=0.02)
+    def work() -> None:
+        with interruptible():
+            time.sleep(LONG)
+
+    assert "timed out" in results(run(work))[0].text
+
+
+def test_a_listener_that_an_interruptible_tool_reports_to_is_not_interrupted():
+    heard = []
+
+    @tool(interruptible=True)
+    def work(ctx: ToolContext) -> None:
+        ctx.token.cancel()
+        ctx.progress("Stopping")
+
+    assert run(work, on_event=lambda event: heard.append((time.sleep(0.001), event.type)[1])).status == "completed"
+    assert "tool_execution_update" in heard
+
+
+def test_a_run_in_a_block_stops_but_finishes_its_payment_and_saves():
+    token = CancellationToken()
+
+    class SlowStore(MemoryStore):
+        def __getattribute__(self, name):
+            time.sleep(0.0001)
+            return super().__getattribute__(name)
+
+    def work() -> str:
+        token.cancel()
+        time.sleep(0.001)
+        return "Paid."
+
+    agent, store = Agent(ScriptedModel(call("work"), "Never said."), tools=[work]), SlowStore()
+    with interruptible(token):
+        result = Conversation(agent, store=store, id="a").prompt("Go")
+    assert result.status == "cancelled" and Conversation(agent, store=store, id="a").messages[-1].text == "Paid."
+
+
+def test_beginning_a_run_counts_as_a_wait():
+    model = ScriptedModel("Hi")
+    with pytest.raises(AbortError), stopped_block():
+        Agent(model).invoke("Hi")
+    assert not model.requests
+
+
+def test_a_direct_model_call_inherits_the_block(server):
+    server.script(say("Hel", end="stall"))
+    stop(lambda: server.provider().complete(messages=HI, model="m"), lambda: server.requests)
+    assert server.requests[0].hung_up.wait(PATIENCE)
+
+
+def test_a_background_run_keeps_the_blocks_token_but_not_its_timeout():
+    token = CancellationToken()
+    with interruptible(token, timeout=0.2):
+        stream = Agent(ScriptedModel(say("Hel", end="stall"))).start("Hi")
+    with pytest.raises(TimeoutError):
+        stream.result(0.3)
+    token.cancel("stop")
+    assert stream.result(PATIENCE).cancelled.reason == "stop"
+
+
+def test_on_stop_ends_a_query_and_is_never_called_afterwards():
+    db, calls = sqlite3.connect(":memory:"), []
+
+    @tool(timeout=0.1)
+    def work(ctx: ToolContext) -> object:
+        with ctx.on_stop(lambda: calls.append("too late")):
+            pass
+        try:
+            with ctx.on_stop(db.interrupt):
+                db.execute("with recursive c(x) as (select 1 union all select x from c) select count(*) from c")
+        finally:
+            with pytest.raises(AbortError), ctx.on_stop(lambda: calls.append("already stopped")):
+                calls.append("entered")
+
+    assert "timed out" in results(run(work))[0].text and not calls
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, KeyError])
+def test_on_stop_is_called_for_ctrl_c_but_not_for_a_failure(error):
+    called = threading.Event()
+    with pytest.raises(error), ToolContext(None, CancellationToken()).on_stop(called.set):
+        raise error
+    assert called.is_set() == (error is KeyboardInterrupt)
