@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from agent_sync.cancellation.token import CancellationToken, ScopedToken
+from agent_sync.cancellation.workers import after_fork
 from agent_sync.events import Event
 from agent_sync.messages import Message, ToolResultMessage
 from agent_sync.plugin import Run
@@ -54,6 +55,7 @@ _MAY_HAVE_ACTED = ("finished", "unknown", "suspended")
 
 # The tool call that this thread is in.
 current_tool: ContextVar[ToolScope | None] = ContextVar("agent_sync_tool", default=None)
+after_fork(lambda: current_tool.set(None))  # a pool's process outlives the tool that first used it
 
 
 def scope_behind(token: object) -> ToolScope | None:

@@ -19,7 +19,7 @@ from typing import Any, Protocol, TypedDict
 from agent_sync.batch.progress import Bar, wants_bar
 from agent_sync.batch.results import Results
 from agent_sync.cancellation.inbox import Inbox
-from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token
+from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token, inherited_token
 from agent_sync.cancellation.workers import spawn
 from agent_sync.checks import check_count, check_given, check_seconds
 from agent_sync.errors import AuthenticationError, ProviderError, RateLimitError, describe, is_interrupt
@@ -103,7 +103,7 @@ class Job:
         Limits(max_cost=options.get("max_cost"))
         progress = options.get("progress")
         self._has_bar = wants_bar(False if progress is None and ambient_token.get() else progress)
-        self._token = CancellationToken(options.get("cancellation_token"), ambient_token.get())
+        self._token = CancellationToken(options.get("cancellation_token"), inherited_token())
         self._running: dict[int, Row] = {}
         self._ended: Inbox[Row] = Inbox()
         self._interruption: BaseException | None = None

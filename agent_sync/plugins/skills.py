@@ -13,6 +13,7 @@ from agent_sync.errors import ToolError, missing_extra
 from agent_sync.log import log
 from agent_sync.media_types import kind_of, real_type, type_of_name
 from agent_sync.messages import Media
+from agent_sync.tools.context import ToolContext
 from agent_sync.tools.tool import FunctionTool
 
 _ENTRY = "skill.md"  # in any letter case
@@ -114,7 +115,7 @@ class Skills(FunctionTool[..., str | Media]):
         description = f"Before a task that one of these skills covers, load it and follow its instructions.{listing}"
         super().__init__(self._load, "load_skill", description)
 
-    def _load(self, name: str, file: str = "") -> str | Media:
+    def _load(self, name: str, file: str = "", ctx: ToolContext | None = None) -> str | Media:
         """A skill's instructions, or one of its files.
 
         Args:
@@ -127,7 +128,9 @@ class Skills(FunctionTool[..., str | Media]):
         if file:
             return skill.open(file)
         files = "\n".join(itertools.islice(skill.files(), _MOST_LISTED))
-        return skill.instructions + (f"\n\nFiles of this skill:\n{files}" if files else "")
+        can_run_scripts = ctx is not None and any(tool.name == "run_command" for tool in ctx.run.tools)
+        where = f", in {skill.folder}" if can_run_scripts else ""
+        return skill.instructions + (f"\n\nFiles of this skill{where}:\n{files}" if files else "")
 
 
 def _by_name(skills: Iterable[Skill]) -> dict[str, Skill]:

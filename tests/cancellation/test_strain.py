@@ -56,7 +56,7 @@ from agent_sync.testing import ScriptedModel, call
 warnings.simplefilter("ignore")
 pool = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
 def job():
-    return Agent(ScriptedModel("ok")).invoke("Hi").status
+    return Agent(ScriptedModel("ok"), instructions=lambda run: run.parent and 1 / 0).invoke("Hi").status
 def heavy(ctx: ToolContext) -> str:
     ctx.token.cancel()
     return pool.submit(int).result()

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from agent_sync import Agent, CancellationToken, Workspace
+from agent_sync import Agent, CancellationToken, Skills, Workspace
 from agent_sync.testing import ScriptedModel, call
 from tests.interrupting.support import Pids
 from tests.support import eventually, in_thread, open_descriptors, results
@@ -166,3 +166,15 @@ use({str(folder)!r}, "run_command", command={LEFT_BEHIND.format(pids.path) + "; 
         assert eventually(lambda: len(pids.read()) == 3, 60)
         program.send_signal(signal.SIGKILL)
     assert pids.all_end()
+
+
+def test_a_skill_tells_the_model_where_its_scripts_are(folder):
+    pytest.importorskip("yaml")
+    (skill := folder.parent / "greet").mkdir()
+    (skill / "SKILL.md").write_text("---\nname: greet\ndescription: Greets.\n---\nRun hello.sh.")
+    (skill / "hello.sh").write_text("echo Hello")
+    model = ScriptedModel(
+        call("load_skill", name="greet"), call("run_command", command=f"sh {skill}/hello.sh"), "Done."
+    )
+    loaded, ran = results(Agent(model, tools=[Skills(skill), Workspace(folder, needs_approval=False)]).invoke("Go"))
+    assert f"in {skill}:" in loaded.text and ran.text.startswith("Hello")
