@@ -179,7 +179,9 @@ def _json_in(answer: str) -> str:
     whole = _unfenced(answer)
     if whole.lstrip()[:1] + whole.rstrip()[-1:] in ("{}", "[]", '""') and "\n```" not in whole:
         return whole
-    fenced = {block.strip() for block in re.split(r"(?m)^[ \t]*```\w*[ \t\r]*$", answer)[1::2]}
+    pieces = re.split(r"(?m)^[ \t]*```\w*[ \t\r]*$", answer)
+    has_bare_json = any(re.search(r'\{\s*"', words) for words in pieces[::2])  # a fence may hold only a draft
+    fenced = set() if has_bare_json else {block.strip() for block in pieces[1::2]}
     # From the first bracket to the last, so that a whole object inside one that was cut short is not taken for it.
     places = [bracket.start() for bracket in re.finditer(r"[][{}]", answer)]
     bracketed = [answer[places[0] : places[-1] + 1]] if places else []

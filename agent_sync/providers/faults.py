@@ -26,7 +26,8 @@ _SPENT = (
     r"|credit balance is too low|usage_limit_(exceeded|reached)|reached your specified .{0,20}usage limit"
     r'|"quotaId":\s*"\w*PerDay|insufficient (balance|credits|funds)|out of credits|billing.hard.limit'
     r"|used all available credits|spending (cap|limit)|credits are depleted|too many tokens per day"
-    r"|free-models-per-day|(daily|weekly|monthly) (usage |token )?(limit|quota)|token_quota_exceeded.{0,80}per day"
+    r"|budget has been exceeded|key limit exceeded|monthly included credits|n.t have any credits|arrearage"
+    r"|calls / month|free-models-per-day|(daily|weekly|monthly) (usage |token )?(limit|quota)|token_quota_exceeded.{0,80}per day"
 )
 _FLAGGED = r"flagged_input|input was flagged|requires moderation"
 _UNREADABLE_CALL = (
@@ -43,10 +44,13 @@ _OVERFLOW = (
     r"|exceeds the available context size|greater than the context length|input is too long|request_too_large"
     r"|too many total text bytes|exceed model maximum|input token count.{0,40}exceeds the maximum"
     r"|exceeds the maximum number of tokens|exceeded model token limit|range of input length"
-    r"|context.?(window.?)?overflow"
+    r"|context.?(window.?)?overflow|context length (is|of) only|not fit in.{0,20} context|prompt exceeds max"
+    r"|maximum model length|max message tokens|`inputs` must have less than|tokens_limit_reached"
+    r"|max_tokens must be at least 1, got -"  # vLLM gives the answer what the prompt leaves of the window
 )
 # Other wordings say what was too large, and that it was.
 _INPUT = r"\b(context|prompt|input|messages|conversation)"
+_STOCK_PHRASES = r"^HTTP \d+: |input should be|malformed input request|reformat your input|['\"]input['\"]:"
 _EXCESS = r"exceed|too (long|large|many|big)|(longer|larger|greater|more) than|\b(over|above|beyond) the|must be <="
 _SIZE = r"token|context.(length|window|size|limit)|(prompt|conversation) (is |was )?too (long|large)"
 _OUTPUT_LIMIT = (
@@ -132,7 +136,7 @@ def _classify(status: int | None, message: str, body: str, retry_statuses: Conta
 
 
 def _tells_of_overflow(message: str) -> bool:
-    words = re.sub(r"^HTTP \d+: ", "", message)
+    words = re.sub(_STOCK_PHRASES, "", message, flags=re.IGNORECASE)  # a validator calls any setting an input
     return all(_mentions(part, words) for part in (_INPUT, _EXCESS, _SIZE)) and not _mentions(_OUTPUT_LIMIT, words)
 
 

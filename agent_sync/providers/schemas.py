@@ -155,6 +155,9 @@ def _correct(node: Json) -> None:
     for key in ("required", "enum", "examples", "anyOf", "oneOf", "prefixItems"):
         if not (isinstance(node.get(key), list) and (node[key] or key == "required")):
             node.pop(key, None)
+    for key, kind in (("description", str), ("format", str), ("not", dict), ("additionalProperties", (dict, bool))):
+        if key in node and not isinstance(node[key], kind):
+            del node[key]
     if "required" in node:
         node["required"] = _unique([name for name in node["required"] if isinstance(name, str)])
     for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):

@@ -275,6 +275,7 @@ def test_a_typed_answer_is_found_among_words(text):
     "text",
     [
         f'Either\n```json\n{PARCEL}\n```\nor\n```json\n{{"town": "Oslo"}}\n```',
+        f'A draft:\n```json\n{PARCEL}\n```\nNo, it is {{"town": "Oslo"}}',
         f'Either {PARCEL} or {{"town": "Oslo"}}.',
         f'Here: {{"town": "Oslo", "inside": [{PARCEL}',
         f"Here: [{PARCEL}, ",
