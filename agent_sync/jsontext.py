@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -53,3 +54,32 @@ def decode_json(data: bytes | str) -> Any:
         raw = data.encode(errors="replace") if isinstance(data, str) else data
         from_json(raw.replace(b"\\ud", b"\\u0").replace(b"\\uD", b"\\u0"), allow_inf_nan=False)
         return json.loads(data)
+
+
+class WrittenFloat(float):
+    """A number that remembers its digits, which a `Decimal` may need."""
+
+    text: str
+
+
+def decode_json_as_written(data: bytes | str) -> Any:
+    """The slow way, which gives each fraction as a `WrittenFloat`, and allows a raw line break in a string."""
+    return json.loads(data, strict=False, parse_float=_written, parse_constant=_written)
+
+
+def _written(text: str) -> WrittenFloat:
+    number = WrittenFloat(text)
+    if not math.isfinite(number):
+        raise ValueError(f"{text} is not a JSON number.")
+    number.text = text
+    return number
+
+
+def encode_json_as_written(value: Any) -> str:
+    """JSON in which each `WrittenFloat` has its own digits."""
+    if isinstance(value, dict):
+        members = (f"{encode_json_as_written(key)}:{encode_json_as_written(item)}" for key, item in value.items())
+        return f"{{{','.join(members)}}}"
+    if isinstance(value, list):
+        return f"[{','.join(map(encode_json_as_written, value))}]"
+    return value.text if type(value) is WrittenFloat else encode_json(value).decode()

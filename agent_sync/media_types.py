@@ -21,6 +21,8 @@ _EXTENSIONS = OFFICE_TYPES | {
     "md": "text/markdown",
     "m4a": "audio/mp4",
     **dict.fromkeys(("log", "toml", "yaml", "yml", "jsonl", "sql", "ini", "rst"), "text/plain"),
+    **dict.fromkeys(("go", "rs", "ts", "tsx", "jsx", "kt", "rb", "php", "cs", "swift", "cfg", "eml"), "text/plain"),
+    "ipynb": "application/json",
 }
 _ALIASES = {
     "image/jpg": "image/jpeg",

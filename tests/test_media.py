@@ -2,7 +2,7 @@ import base64
 
 import pytest
 
-from agent_sync import Media, Usage
+from agent_sync import Agent, Media, Usage
 from agent_sync.media_types import OFFICE_TYPES
 
 JPEG = b"\xff\xd8\xff\xe0\0\x10JFIF\0"
@@ -42,3 +42,15 @@ def test_a_type_that_nothing_tells_is_asked_for():
 def test_the_details_of_usage_add_up():
     total = Usage() + Usage(details={"web_searches": 1}) + Usage(details={"web_searches": 2, "cost": 0.5})
     assert total.details == {"web_searches": 3, "cost": 0.5}
+
+
+@pytest.mark.parametrize("name", ["main.go", "app.ts", "notes.ipynb"])
+def test_source_code_is_sent_as_text(server, name):
+    server.script("Fine.")
+    Agent(server.model("anthropic")).invoke(["Review it.", Media.from_bytes(b"let x = 1", name=name)])
+    assert "let x = 1" in str(server.requests[0].body)
+
+
+def test_an_empty_image_is_refused_before_it_is_sent(server):
+    result = Agent(server.model("anthropic")).stream(["Look.", Media.from_bytes(b"", name="a.png")]).result()
+    assert "a.png, because it is empty" in str(result.error) and not server.requests

@@ -27,7 +27,8 @@ _SPENT = (
     r'|"quotaId":\s*"\w*PerDay|insufficient (balance|credits|funds)|out of credits|billing.hard.limit'
     r"|used all available credits|spending (cap|limit)|credits are depleted|too many tokens per day"
     r"|budget has been exceeded|key limit exceeded|monthly included credits|n.t have any credits|arrearage"
-    r"|calls / month|free-models-per-day|(daily|weekly|monthly) (usage |token )?(limit|quota)|token_quota_exceeded.{0,80}per day"
+    r"|calls / month|free-models-per-day"
+    r"|(daily|weekly|monthly) (usage |token )?(limit|quota)|token_quota_exceeded.{0,80}per day"
 )
 _FLAGGED = r"flagged_input|input was flagged|requires moderation"
 _UNREADABLE_CALL = (

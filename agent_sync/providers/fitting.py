@@ -193,6 +193,8 @@ def _readable(media: Media, model: str, profile: Profile) -> str | Media:
     if media.url:
         if kind not in profile.links or not media.url.startswith(profile.link_scheme):
             raise ValueError(f"{model} cannot fetch {name} from its address; attach it with Media.from_bytes().")
+    elif not media.data and kind != "text":
+        raise ValueError(f"Cannot send {name}, because it is empty.")
     elif kind == "text":
         content, charset = media.as_bytes(), media.media_type.partition("charset=")[2].strip('" ')
         try:

@@ -164,10 +164,14 @@ class WireFormat(ABC):
     def decode_whole(self, payload: Any) -> Iterator[Chunk]:
         """Chunks from the JSON of an unstreamed answer."""
 
+    def parse_whole(self, body: bytes) -> Any:
+        """The JSON of an unstreamed answer."""
+        return decode_json(body)
+
     def decode(self, body: Iterator[bytes], *, streamed: bool) -> Iterator[Chunk]:
         """Chunks from any bytes at all. What is not an answer raises a `ProviderError`."""
         try:
-            yield from self.decode_stream(body) if streamed else self.decode_whole(decode_json(b"".join(body)))
+            yield from self.decode_stream(body) if streamed else self.decode_whole(self.parse_whole(b"".join(body)))
         except _MALFORMED as error:
             cause = f"{type(error).__name__}: {str(error)[:100]}"
             raise BrokenStreamError(f"The answer is not in the {self.api} format ({cause}); check base_url.") from None

@@ -7,13 +7,11 @@ any tool and runs none of its code.
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from agent_sync.jsontext import decode_json, encode_json
+from agent_sync.jsontext import WrittenFloat, decode_json, decode_json_as_written, encode_json
 from agent_sync.messages import AssistantMessage, ToolCall
 from agent_sync.providers.model import ToolSpec
 from agent_sync.tools.names import without_debris
@@ -61,12 +59,6 @@ def _repair_call(call: ToolCall, written: str, tools: dict[str, ToolSpec]) -> To
     return call if tool.name == call.name else call.replace(name=tool.name)
 
 
-class _Written(float):
-    """A number that remembers its digits."""
-
-    text: str
-
-
 class Repairer:
     """Repairs data for one schema. What needs no repair is returned as the same object."""
 
@@ -79,7 +71,7 @@ class Repairer:
     def read(self, text: str) -> Any:
         """Parse and repair. Raises `ValueError` if it is not JSON."""
         try:
-            return _plain(self._repair(_parse(text), self._schema, True))
+            return _plain(self._repair(decode_json_as_written(text), self._schema, True))
         except RecursionError:
             raise ValueError("It is nested too deeply.") from None
 
@@ -101,7 +93,7 @@ class Repairer:
             return self._repair_object(value, _only(options, "object", value), fix_slips)
         if kind is list:
             return self._repair_array(value, _only(options, "array"), fix_slips)
-        if kind is _Written:
+        if kind is WrittenFloat:
             numbers = [option for option in options if _allows(option, "number")]
             is_lossy = value.text != repr(float(value)) or value.text.endswith("0")
             return value.text if is_lossy and numbers and all(DECIMAL in option for option in numbers) else value
@@ -112,7 +104,7 @@ class Repairer:
             return str(value) if is_text else value
         if kind is str and value.lstrip().startswith(("{", "[")):
             with suppress(ValueError):
-                inner = _parse(value)
+                inner = decode_json_as_written(value)
                 if any(_allows(option, _KINDS[type(inner)]) for option in options):
                     return self._repair(inner, schema, fix_slips)
         return value
@@ -192,18 +184,6 @@ def _may_be(given: dict[str, Any], option: Schema) -> bool:
 def _part(schema: Schema, key: str, kind: type) -> Any:
     """A schema from an MCP server may have anything anywhere."""
     return part if isinstance(part := schema.get(key), kind) else kind()
-
-
-def _parse(text: str) -> Any:
-    return json.loads(text, strict=False, parse_float=_written, parse_constant=_written)
-
-
-def _written(text: str) -> _Written:
-    number = _Written(text)
-    if not math.isfinite(number):
-        raise ValueError(f"{text} is not a JSON number.")
-    number.text = text
-    return number
 
 
 def _plain(data: Any) -> Any:

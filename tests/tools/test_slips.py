@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, BeforeValidator, Field
 
 from agent_sync import Agent, Deny, Plugin, Tool, ToolError, deny_pattern, output_guardrail, tool
-from agent_sync.testing import ScriptedModel, call, say
+from agent_sync.testing import Reply, ScriptedModel, call, say
 from agent_sync.tools.slips import Repairer
 from tests.providers.support import each_format
 from tests.support import results
@@ -120,6 +120,26 @@ def test_a_decimal_keeps_every_digit(digits):
     assert str(received(list[Line], f'[{{"price": {digits}}}]')[0].price) == digits
     assert str(received(Line, json.dumps(f'{{"price": {digits}}}')).price) == digits
     assert str(Agent(ScriptedModel(f'{{"price": {digits}}}'), output_type=Line).invoke("Go").output.price) == digits
+
+
+@pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("anthropic", '{"content": [{"type": "tool_use", "id": "a", "name": "pay", "input": %s}]}'),
+        (
+            "bedrock",
+            '{"output": {"message": {"content": [{"toolUse": {"toolUseId": "a", "name": "pay", "input": %s}}]}}}',
+        ),
+    ],
+)
+def test_a_decimal_keeps_every_digit_in_an_unstreamed_answer(server, name, body):
+    def pay(amounts: list[Decimal], share: float) -> str:
+        return f"{amounts[0]} {share!r}"
+
+    written = body % '{"amounts": [0.100000000000000001], "share": 0.50}'
+    server.script(Reply(raw=[written.encode()], headers={"Content-Type": "application/json"}), "Done.")
+    result = Agent(server.model(name, stream=False), tools=[pay]).invoke("Go")
+    assert results(result)[0].text == "0.100000000000000001 0.5"
 
 
 def test_plugins_rules_people_and_the_transcript_see_the_repaired_call():

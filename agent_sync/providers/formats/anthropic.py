@@ -32,6 +32,7 @@ from agent_sync.providers.formats.reading import (
     hosted_report,
     json_events,
     usage_report,
+    with_every_digit,
 )
 from agent_sync.providers.formats.transcript import (
     portable_id,
@@ -129,6 +130,9 @@ class AnthropicMessages(WireFormat):
                 yield from self._end(answer)
                 return
         raise ended_early()
+
+    def parse_whole(self, body: bytes) -> Any:
+        return with_every_digit(body)
 
     def decode_whole(self, payload: Any) -> Iterator[Chunk]:
         answer = _Answer(self.paused)

@@ -32,6 +32,7 @@ from agent_sync.providers.formats.reading import (
     ended_early,
     hosted_report,
     usage_report,
+    with_every_digit,
 )
 from agent_sync.providers.formats.transcript import (
     portable_id,
@@ -125,6 +126,9 @@ class BedrockConverse(WireFormat):
         if stop_reason is None:
             raise ended_early()
         yield answer.finish(stop_reason)
+
+    def parse_whole(self, body: bytes) -> Any:
+        return with_every_digit(body)
 
     def decode_whole(self, payload: Any) -> Iterator[Chunk]:
         answer = _Answer()

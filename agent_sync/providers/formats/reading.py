@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from agent_sync.chunks import HostedCallReport, UsageReport
 from agent_sync.errors import BrokenStreamError
-from agent_sync.jsontext import decode_json, encode_json, well_formed
+from agent_sync.jsontext import decode_json, decode_json_as_written, encode_json, encode_json_as_written, well_formed
 from agent_sync.messages import Citation, HostedCall, TokenLogprob, Usage
 from agent_sync.providers.faults import stream_error
 from agent_sync.providers.wire import Json
@@ -71,7 +72,7 @@ def as_text(value: object) -> str:
 
 def as_arguments(value: object) -> str:
     """A call's arguments as JSON text, whether they came as text or parsed."""
-    return "" if not value else value if isinstance(value, str) else encode_json(value).decode()
+    return "" if not value else value if isinstance(value, str) else encode_json_as_written(value)
 
 
 def as_count(value: Any) -> int:
@@ -117,3 +118,9 @@ def usage_report(
         details={name: value for name, value in details.items() if value or (name, value) == ("cost", 0)} or None,
     )
     return UsageReport(usage)
+
+
+def with_every_digit(body: bytes) -> Any:
+    """For a format whose unstreamed answer holds a call's arguments as JSON, and not as text."""
+    payload = decode_json(body)
+    return decode_json_as_written(body) if re.search(rb"\d\.\d", body) else payload
