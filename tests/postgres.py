@@ -7,6 +7,7 @@ import socket
 import subprocess
 import tempfile
 import uuid
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -34,6 +35,12 @@ class Database:
 
 @pytest.fixture(scope="session")
 def postgres_server():
+    with running_postgres() as server:
+        yield server
+
+
+@contextmanager
+def running_postgres(syncs=False):
     pytest.importorskip("psycopg")
     initdb = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
     if initdb is None:
@@ -51,7 +58,7 @@ def postgres_server():
         if owner:
             shutil.chown(folder, owner)
         run("initdb", "--username=postgres", "--auth=trust", "--encoding=UTF8", "--no-locale", "--no-sync")
-        options = f"-h 127.0.0.1 -p {port} -k {folder} -c fsync=off"
+        options = f"-h 127.0.0.1 -p {port} -k {folder} -c fsync={'on' if syncs else 'off'}"
         run("pg_ctl", "start", "--wait", "--log", f"{folder}/log", "-o", options)
         try:
             yield Database(port)

@@ -268,7 +268,7 @@ class Conversation(Generic[OutputT]):
         """Wait for the live run to end. Returns False if `timeout` passed first."""
         check_seconds("timeout", timeout)
         until = inf if timeout is None else time.monotonic() + timeout
-        if (live := self._live) and not live.wait(timeout):
+        if (live := self._live) and not live.log.before_waiting and not live.wait(timeout):
             return False
         awaited = claim = self._read().head.run
         if claim and (live := _live_here(claim.id)):

@@ -229,7 +229,7 @@ class Lease:
             return silence > self._claim.seconds
         has_events = len(self.events) > ((self.head.run and self.head.run.logged) or 0)
         wait = _READ_FLUSH_SECONDS if self._claim.log_seconds else _UNREAD_FLUSH_SECONDS
-        return silence > (wait if has_events else self._claim.seconds / 4)
+        return silence > min(wait if has_events else inf, self._claim.seconds / 4)
 
     def work(self) -> None:
         try:

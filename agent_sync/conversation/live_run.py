@@ -18,7 +18,7 @@ from agent_sync.cancellation.workers import spawn
 from agent_sync.conversation.lease import Holder, Lease
 from agent_sync.conversation.plan import Plan
 from agent_sync.conversation.record import Claim, Record
-from agent_sync.errors import ConversationBusyError, RunError
+from agent_sync.errors import ConversationBusyError, ConversationConflictError, RunError
 from agent_sync.events import AgentEnd, AgentStart, Event, MessageEnd, ToolExecutionStart
 from agent_sync.history.stored import messages_from_dicts
 from agent_sync.log import log
@@ -32,6 +32,7 @@ Subscribers = dict[object, Callable[[Any], object]]
 _LOOK_SECONDS = 0.05
 _PATIENCE = 1.0  # how long a cancelled stream may go unread before its conversation is freed without it
 _LAST = 10**9
+_HEARING_HOOKS = ("on_event", "check_prompt", "before_end")
 
 
 class LiveRun(Plugin, Holder):
@@ -101,7 +102,7 @@ class LiveRun(Plugin, Holder):
             log.before_waiting = None
             run_on_worker(run, log)
 
-        log.before_waiting = self._store.refuse_transaction
+        log.before_waiting = until_commit(self._store)
         if self._store.is_shared():
             self._store.after_commit(begin)
         else:  # no other thread can reach the store
@@ -112,7 +113,7 @@ class LiveRun(Plugin, Holder):
 
     @property
     def is_active(self) -> bool:
-        return self.run.result is None and not self.lease.has_ended
+        return self.run.result is None and not self.lease.has_ended and not self.log.before_waiting
 
     @property
     def is_of_this_thread(self) -> bool:
@@ -298,7 +299,16 @@ class LiveRun(Plugin, Holder):
             self.log.readers.stop_waiting()
 
 
-_HEARING_HOOKS = ("on_event", "check_prompt", "before_end")
+def until_commit(store: FullStore) -> Callable[[], None]:
+    """A log's `before_waiting`, for a run that begins when this thread's transaction is committed."""
+    thread = threading.get_ident()
+
+    def refuse() -> None:
+        store.refuse_transaction()
+        if threading.get_ident() == thread:
+            raise ConversationConflictError("The run never began, because its transaction was rolled back.")
+
+    return refuse
 
 
 class _FirstToHear(Plugin):

@@ -13,7 +13,7 @@ from agent_sync.checks import check_count, check_given, check_text
 MAX_ID_LENGTH = 255
 MAX_TITLE_LENGTH = 255
 _DEFAULT_TITLE_LENGTH = 60
-_MAX_SEARCH_WORDS = 32
+MAX_SEARCH_WORDS = 32
 _MAX_SEARCH_LENGTH = 1000
 
 
@@ -59,8 +59,8 @@ class Query:
         if containing is not None:
             check_text("containing", containing)
         words = tuple(dict.fromkeys(searchable(containing or "").split()))
-        if len(words) > _MAX_SEARCH_WORDS or len(containing or "") > _MAX_SEARCH_LENGTH:
-            raise ValueError(f"containing takes at most {_MAX_SEARCH_WORDS} words and {_MAX_SEARCH_LENGTH} characters.")
+        if len(words) > MAX_SEARCH_WORDS or len(containing or "") > _MAX_SEARCH_LENGTH:
+            raise ValueError(f"containing takes at most {MAX_SEARCH_WORDS} words and {_MAX_SEARCH_LENGTH} characters.")
         return cls(None if owner is ANYONE else owner, limit, None if after is None else _place_of(after), words)
 
 

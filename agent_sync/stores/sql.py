@@ -113,8 +113,10 @@ class SQLStore(FullStore):
         for number, word in enumerate(query.words):
             tests.append(_HAS_WORD.format(f"word{number}"))
             values[f"word{number}"] = f"%{re.sub('[!%_]', lambda found: '!' + found[0], word)}%"
+        # Without its table's name, SQLite would take the owner's column for a string until it has been migrated.
         sql = (
-            f"SELECT [id], [owner], [title], [written_at] FROM [conversations] WHERE {' AND '.join(tests)}"
+            "SELECT [id], [conversations].[owner], [title], [written_at] FROM [conversations]"
+            f" WHERE {' AND '.join(tests)}"
             " ORDER BY [written_at] DESC, [key] DESC LIMIT :limit"
         )
         with self._reading() as execute:

@@ -11,16 +11,25 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta, timezone
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pytest
 
 from agent_sync.agent import Agent
 from agent_sync.conversation import Conversation
 from agent_sync.conversation.record import Head, Record
-from agent_sync.messages import AssistantMessage, CustomMessage, Message, ToolCall, ToolResultMessage, UserMessage
-from agent_sync.stores.store import MAX_ID_LENGTH, Store, as_full
+from agent_sync.messages import (
+    AssistantMessage,
+    CustomMessage,
+    Message,
+    SystemMessage,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+)
+from agent_sync.stores.store import MAX_ID_LENGTH, Change, FullStore, Store, as_full
 from agent_sync.testing.model import ScriptedModel
 
 T = TypeVar("T")
@@ -113,6 +122,45 @@ class StoreContract:
 
         self._at_once(*(partial(rewrite, name) for name in "abc"))
 
+    def test_the_log_is_kept_beside_the_rows_and_rows_change_in_place(self, store: Store) -> None:
+        full = as_full(store)
+        assert full.commit("c", None, "one", Change(0, rows=[("a", ""), ("b", "")], entries={0: "x", 1: "y"}))
+        assert not full.commit("c", "other", "two", Change(2, entries={2: "lost"}))
+        assert full.commit("c", "one", "two", Change(2, edits={0: "A"}, entries={2: "z"}, log_start=1))
+        assert (full.entries("c", 0), full.entries("c", 2)) == ({1: "y", 2: "z"}, {2: "z"})
+        assert (store.rows("c"), list(full.rows_between("c", 1, 9)), store.ids()) == (["A", "b"], ["b"], ["c"])
+        assert full.heads([*map(str, range(100)), "c"]) == {"c": "two"}
+        store.delete("c")
+        assert full.entries("c", 0) == {}
+
+    def test_a_list_has_one_owners_conversations_in_pages(self, store: Store) -> None:
+        listing = _listing(store)
+        for number in range(7):
+            _begin(store, f"c{number}", "ann" if number % 3 else "Ann", f"Question {number}")
+        Conversation(_AGENT, store=store, id="c1").title = "Renamed"
+        first = listing.list("ann", limit=3)
+        assert [(each.id, each.title) for each in first] == [(f"c{n}", f"Question {n}") for n in (5, 4, 2)]
+        for after in (first[-1], first[-1].cursor):
+            assert [(each.id, each.owner, each.title) for each in listing.list("ann", after=after)] == [
+                ("c1", "ann", "Renamed")
+            ]
+        assert abs(first[0].updated_at - datetime.now(timezone.utc)) < timedelta(minutes=5)
+        assert [each.id for each in listing.list()] == store.ids() and listing.list("bob") == []
+        wrong: dict[str, Any]
+        for wrong in ({"owner": None}, {"owner": "None"}, {"owner": ""}, {"limit": 0}, {"after": "?"}):
+            with pytest.raises(ValueError):
+                listing.list(**wrong)
+
+    def test_search_finds_what_was_said_in_any_script_or_case(self, store: Store) -> None:
+        listing = _listing(store)
+        said = ["Rechnung für MÜLLER, Hauptstraße", "100% sure_!", "返品したい", "ΟΔΟΣ nul \0 \ud83d", "Cafe\u0301"]
+        for number, text in enumerate(said):
+            _begin(store, str(number), "ann", text)
+        _begin(store, "other", "bob", said[0])
+        found = {"müller": "0", "HAUPTSTRASSE noted": "0", "%": "1", "_!": "1", "返品": "2", "οδος": "3", "café": "4"}
+        found |= {"hidden": "", "assistant": "", "müller 返品": "", "' OR 1=1": "", " ": "43210"}
+        assert {words: "".join(each.id for each in listing.list("ann", containing=words)) for words in found} == found
+
     def _at_once(self, *jobs: Callable[[], T]) -> list[T]:
         barrier = threading.Barrier(len(jobs))
 
@@ -125,3 +173,14 @@ class StoreContract:
 
         with ThreadPoolExecutor(len(jobs)) as pool:
             return list(pool.map(work, jobs))
+
+
+def _listing(store: Store) -> FullStore:
+    if as_full(store) is not store:
+        pytest.skip("a store with only five methods does not list")
+    return as_full(store)
+
+
+def _begin(store: Store, id: str, owner: str, text: str) -> None:
+    messages: list[Message] = [SystemMessage(text="Hidden"), UserMessage(text=text), AssistantMessage(text="Noted.")]
+    Conversation(_AGENT, messages=messages, store=store, id=id, owner=owner)

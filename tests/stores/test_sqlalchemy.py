@@ -1,6 +1,7 @@
 import pytest
 
-from agent_sync import StoredDataError
+from agent_sync import Agent, Conversation, StoredDataError
+from agent_sync.testing import ScriptedModel, say
 from agent_sync.testing.store_contract import StoreContract
 
 sa = pytest.importorskip("sqlalchemy")
@@ -50,3 +51,41 @@ def test_a_url_is_refused_without_showing_its_password():
     with pytest.raises(TypeError, match="create_engine") as caught:
         SQLAlchemyStore("postgresql://ann:hunter2@db/app")
     assert "hunter2" not in str(caught.value)
+
+
+def test_the_first_releases_tables_are_upgraded_and_listed(engine):
+    head = '{"format":"agent_sync.conversation","version":1,"revision":"r","count":1,"pause":null}'
+    with engine.begin() as db:
+        for sql in (
+            "CREATE TABLE agent_sync_conversations"
+            " (id VARCHAR(255) PRIMARY KEY, head TEXT NOT NULL, written_at DOUBLE PRECISION NOT NULL)",
+            "CREATE TABLE agent_sync_messages (conversation_id VARCHAR(255), position INTEGER, data TEXT NOT NULL,"
+            " PRIMARY KEY (conversation_id, position))",
+            *(f"INSERT INTO agent_sync_conversations VALUES ('{id}', '{head}', 1798884000.1234567)" for id in "ab"),
+            *(
+                f"""INSERT INTO agent_sync_messages VALUES ('{id}', 0, '{{"role":"user","text":"Tea"}}')"""
+                for id in "ab"
+            ),
+        ):
+            db.exec_driver_sql(sql)
+    store = SQLAlchemyStore(engine)
+    (first,) = store.list(containing="TEA", limit=1)
+    assert [(each.id, each.title) for each in (first, *store.list(after=first))] == [("b", "Tea"), ("a", "Tea")]
+    assert Conversation(Agent(ScriptedModel("Hot")), store=store, id="a").retry().content == "Hot"
+
+
+def test_each_schema_is_a_store_of_its_own(postgres):
+    engine = sa.create_engine(postgres.url)
+    postgres.execute('CREATE SCHEMA "Ann"; CREATE SCHEMA bob')
+    ann, bob = (SQLAlchemyStore(engine.execution_options(schema_translate_map={None: s})) for s in ("Ann", "bob"))
+    ann.write("c", None, "one", 0, ["a"])
+    assert (ann.ids(), bob.ids(), sa.inspect(engine).get_table_names()) == (["c"], [], [])
+    engine.dispose()
+
+
+@pytest.mark.parametrize("way", ["stream", "start"])
+def test_a_database_in_memory_serves_the_thread_that_made_it(way):
+    chat = Conversation(
+        Agent(ScriptedModel(say(*"abc", gap=0.05))), store=SQLAlchemyStore(sa.create_engine("sqlite://"))
+    )
+    assert getattr(chat, way)("Hi").result().messages == chat.messages

@@ -122,3 +122,30 @@ def test_a_store_made_before_a_fork_serves_both_sides_and_outlives_a_close(tmp_p
     for child in children:
         child.join()
     assert [child.exitcode for child in children] == [0] * 3 and len(store.ids()) == 80
+
+
+def all_bytes(path):
+    return b"".join(each.read_bytes() for each in path.parent.glob(f"{path.name}*"))
+
+
+def test_the_files_are_private_and_keep_nothing_that_was_deleted(tmp_path):
+    path = tmp_path / "chats.db"
+    store, other_process = SQLiteStore(path), SQLiteStore(path)
+    for id in ("secret", "kept"):
+        Conversation(Agent(ScriptedModel(f"{id}-answer " * 5000)), store=store, id=id).prompt(f"{id}-prompt")
+    other_process.ids()
+    store.delete("secret")
+    assert b"secret" not in all_bytes(path) and b"kept-answer" in all_bytes(path)
+    assert [each.stat().st_mode & 0o077 for each in tmp_path.iterdir()] == [0] * 3
+
+
+def test_the_upgrade_lists_old_conversations_and_hides_the_file_and_what_was_deleted(path):
+    execute(path, f"PRAGMA secure_delete = OFF; INSERT INTO messages VALUES ('x', 0, '{'secret' * 5000}')")
+    execute(path, "PRAGMA secure_delete = OFF; DELETE FROM messages WHERE conversation_id = 'x'")
+    path.chmod(0o644)
+    assert b"secret" in all_bytes(path)
+    store = SQLiteStore(path)
+    assert b"secret" not in all_bytes(path) and path.stat().st_mode & 0o077 == 0
+    open_chat(path).owner = "ann"
+    assert [(each.id, each.title) for each in store.list("ann", containing="CAFÉ")] == [("c", "Refund my café")]
+    assert open_chat(path).title == "Refund my café"

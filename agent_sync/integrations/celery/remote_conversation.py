@@ -15,7 +15,7 @@ from agent_sync.cancellation.workers import spawn
 from agent_sync.conversation.conversation import Conversation, busy_error
 from agent_sync.conversation.follower import StoredLog
 from agent_sync.conversation.lapse import end_for_holder, read_head
-from agent_sync.conversation.live_run import LiveRun
+from agent_sync.conversation.live_run import LiveRun, until_commit
 from agent_sync.conversation.plan import Request, make_plan
 from agent_sync.conversation.record import Copy, Head, Record
 from agent_sync.errors import ConversationBusyError, ConversationConflictError
@@ -100,7 +100,7 @@ class RemoteConversation(Conversation[OutputT]):
         self._hub.note_conversation(run.id, self.id)
         record.update(take)
         log = StoredLog(self._store, self.id, run.id, claim.log_start, self.agent)
-        log.before_waiting = self._store.refuse_transaction
+        log.before_waiting = until_commit(self._store)
         log.open()
 
         def send() -> None:

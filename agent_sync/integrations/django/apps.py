@@ -8,4 +8,5 @@ class AgentSyncConfig(AppConfig):
 
     name = "agent_sync.integrations.django"
     label = "agent_sync"
+    verbose_name = "Agents"
     default_auto_field = "django.db.models.BigAutoField"

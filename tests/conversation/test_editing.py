@@ -1,0 +1,213 @@
+import sqlite3
+import time
+from contextlib import closing
+
+import pytest
+
+from agent_sync import (
+    Agent,
+    AgentSyncError,
+    Approve,
+    Conversation,
+    LastRun,
+    Limits,
+    Media,
+    MemoryStore,
+    SQLiteStore,
+    tool,
+)
+from agent_sync.conversation.record import Record
+from agent_sync.stores.store import as_full
+from agent_sync.testing import ScriptedModel, call, refuse, say
+from tests.conversation.support import texts
+from tests.support import PATIENCE, eventually
+
+
+class FiveMethods:
+    def __init__(self):
+        inner = MemoryStore()
+        vars(self).update({name: getattr(inner, name) for name in ("head", "rows", "write", "ids", "delete")})
+
+
+@pytest.fixture(params=[MemoryStore, FiveMethods])
+def store(request):
+    return request.param()
+
+
+@pytest.fixture
+def two_turns(server, open_chat):
+    def begin(*replies):
+        server.script("A1", "A2", *replies)
+        open_chat().prompt("Q1")
+        return open_chat().prompt("Q2").messages
+
+    return begin
+
+
+@pytest.mark.parametrize(("position", "kept"), [(0, ["Q1"]), (1, ["Q1"]), (3, ["Q1", "A1", "Q2"])])
+def test_regenerating_answers_the_user_message_at_or_before_it(server, open_chat, two_turns, position, kept):
+    old = two_turns("A2")
+    new = open_chat().prompt(replacing=old[position].id).messages
+    assert [each["content"] for each in server.requests[-1].body["messages"]] == kept
+    assert [each.id for each in open_chat().messages] == [each.id for each in new] and new[-1].id != old[-1].id
+
+
+@pytest.mark.parametrize("text", ["Edited", None])
+def test_what_is_replaced_stays_until_there_is_an_answer(server, open_chat, two_turns, text):
+    old = two_turns(refuse(400), say("Ne", end="stall"))
+    assert open_chat().stream(text, replacing=old[2].id).result().status == "error" and open_chat().messages == old
+    stream = open_chat().start(text, replacing=old[2].id)
+    next(stream.iter_text())
+    assert open_chat().messages == old and open_chat().settled_messages == old[: 2 if text else 3]
+    stream.close()
+    assert texts(open_chat().messages) == ["Q1", "A1", text or "Q2", "Ne"]
+
+
+def test_editing_the_words_keeps_the_attachment_and_renames_the_conversation(server, open_chat):
+    server.script("One", "Two", "Three")
+    first = open_chat().prompt([Media.from_bytes(b"png", "image/png"), "What is this?"]).messages[0]
+    edited = open_chat().prompt("Who is this?", replacing=first.id).messages[0]
+    assert (len(edited.media), open_chat().title) == (1, "Who is this?")
+    assert not open_chat().prompt(["Never mind."], replacing=edited.id).messages[0].media
+
+
+def test_an_unknown_or_unfit_message_is_refused_and_nothing_changes(open_chat, two_turns):
+    old, chat = two_turns(), open_chat()
+    for attempt in (
+        lambda: chat.prompt("Hi", replacing="unknown"),
+        lambda: chat.stream(replacing=""),
+        lambda: chat.start("Hi", replacing=old[1].id),
+        lambda: chat.fork(at="unknown"),
+        lambda: chat.fork(at=old[1].id, id="c"),
+        lambda: chat.annotate("unknown", rating=1),
+        lambda: chat.annotate(old[1].id, rating=object()),
+    ):
+        with pytest.raises(ValueError):
+            attempt()
+    assert chat.messages == old and not chat.is_running
+
+
+def test_a_fork_has_the_owner_and_whole_turns_and_goes_its_own_way(store):
+    pay = tool(lambda: "paid", name="pay", needs_approval=True)
+    agent = Agent(ScriptedModel(call("pay"), "In the fork", "Paid."), tools=[pay])
+    chat = Conversation(agent, store=store, owner="ann")
+    paused = chat.prompt("Pay")
+    fork = Conversation(agent, store=store, id=chat.id).fork(at=paused.messages[1].id)
+    assert (fork.owner, fork.pending, fork.messages[2].status) == ("ann", (), "not_run")
+    fork.prompt("Other")
+    assert texts(chat.resume({paused.pending[0].id: True}).messages) == ["Pay", "", "paid", "Paid."]
+
+
+def test_notes_merge_and_outlast_a_run_that_rewrites_their_message(server, open_chat):
+    @tool(needs_approval=True)
+    def pay(amount: int) -> str:
+        return "paid"
+
+    server.script(call("pay", amount=9), "Done")
+    paused = open_chat(tools=[pay]).prompt("Pay")
+    asking = paused.messages[1].id
+    open_chat().annotate(asking, rating=1, seen=True)
+    stream = open_chat(tools=[pay]).resume_stream({paused.pending[0].id: Approve(arguments={"amount": 5})})
+    open_chat().annotate(asking, rating=2)
+    stream.result()
+    stored = open_chat().messages[1]
+    assert (stored.meta, stored.tool_calls[0].arguments) == ({"rating": 2, "seen": True}, {"amount": 5})
+
+
+def test_owners(store):
+    def open_as(id="c", **owner):
+        return Conversation(Agent(ScriptedModel("Hello")), store=store, id=id, **owner)
+
+    ann, early_bob = open_as(owner="ann"), open_as(owner="bob")
+    assert store.ids() == []
+    ann.prompt("Hi")
+    for attempt in (lambda: open_as(owner="Ann"), lambda: early_bob.messages, early_bob.attach, early_bob.cancel):
+        with pytest.raises(PermissionError):
+            attempt()
+    for anonymous in (None, "None", ""):
+        with pytest.raises(ValueError):
+            open_as(owner=anonymous)
+    open_as("old").prompt("Hi")
+    with pytest.raises(PermissionError, match="assign its owner"):
+        open_as("old", owner="bob")
+    open_as("old").owner = "bob"
+    assert (open_as().owner, len(open_as("old", owner="bob").messages)) == ("ann", 2)
+
+
+def test_titles(server, open_chat):
+    server.script("A", "B")
+    open_chat().prompt("  Two\nlines " + "and more " * 20)
+    assert open_chat().title.startswith("Two lines and") and len(open_chat().title) <= 60
+    open_chat().title = "Mine\0"
+    open_chat().prompt("More")
+    assert open_chat().title == "Mine"
+    open_chat().title = ""
+    assert open_chat().title.startswith("Two lines")
+    with pytest.raises(ValueError, match="255"):
+        open_chat().title = "x" * 256
+
+
+def test_how_the_last_run_ended_is_stored(server, open_chat):
+    server.script(refuse(401), call("look"), "Enough")
+    assert open_chat().last_run is None
+    failed = open_chat().stream("Hi").result()
+    assert open_chat().last_run == LastRun(failed.run_id, "error", None, "AuthenticationError")
+    open_chat(tools=[tool(lambda: "", name="look")], limits=Limits(max_turns=2)).retry()
+    assert (open_chat().last_run.status, open_chat().last_run.limit) == ("limited", "max_turns")
+
+
+def test_retry_delivers_the_queue_after_a_finished_answer(server, open_chat):
+    server.script("A1", "A2", "A3")
+    open_chat().prompt("Q1")
+    open_chat().follow_up("Q2")
+    open_chat().follow_up("Q3")
+    assert texts(open_chat().retry().messages) == ["Q1", "A1", "Q2", "A2", "Q3", "A3"] and not open_chat().queued
+
+
+def test_a_log_is_kept_only_while_it_may_be_read(server, open_chat, store):
+    server.script(say("Hel", end="stall"))
+    stream = open_chat().start("Hi")
+    assert eventually(lambda: "Hel" in str(as_full(store).entries("c", 0))) and store.ids() == ["c"]
+    assert "".join(next(each.iter_text()) for each in (open_chat().attach(), stream)) == "HelHel"
+    stream.close()
+    assert as_full(store).entries("c", 0) == {}
+
+
+def test_the_cheap_members_read_no_message(monkeypatch):
+    agent, store = (
+        Agent(ScriptedModel(call("pay")), tools=[tool(lambda: "", name="pay", needs_approval=True)]),
+        MemoryStore(),
+    )
+    Conversation(agent, store=store, id="c").prompt("Pay")
+    monkeypatch.delattr(Record, "between")
+    chat = Conversation(agent, store=store, id="c")
+    assert (len(chat.pending), chat.is_running, chat.cancel(), chat.title) == (1, False, None, "Pay")
+
+
+def test_a_long_history_is_decoded_once_in_a_process_and_never_stale(tmp_path, monkeypatch):
+    history = [{"role": role, "content": "old"} for role in ("user", "assistant") * 200]
+    agent, store, read = Agent(ScriptedModel(lambda request: "Hello")), SQLiteStore(tmp_path / "c.db"), []
+
+    def chat():
+        return Conversation(agent, store=store, id="c")
+
+    first = Conversation(agent, messages=history, store=store, id="c").prompt("1").messages[0]
+    between = Record.between
+    monkeypatch.setattr(Record, "between", lambda *given: read.append(given[2] - given[1]) or between(*given))
+    assert len(chat().prompt("2").messages) == 404 and read == [1]
+    chat().annotate(first.id, seen=True)
+    assert chat().prompt("3").messages[0].meta == {"seen": True}
+
+
+def test_a_deadline_holds_while_the_file_is_locked_and_the_end_is_stored_later(tmp_path):
+    def lock() -> str:
+        other.execute("BEGIN IMMEDIATE")
+        return "done"
+
+    chat = Conversation(Agent(ScriptedModel(call("lock")), tools=[lock]), store=SQLiteStore(tmp_path / "c.db"))
+    with closing(sqlite3.connect(tmp_path / "c.db")) as other:
+        began = time.monotonic()
+        with pytest.raises(AgentSyncError, match="locked"):
+            chat.prompt("Go", timeout=0.3)
+        assert time.monotonic() - began < PATIENCE
+    assert texts(chat.messages) == ["Go", "", "done"] and not chat.is_running
