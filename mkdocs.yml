@@ -17,6 +17,7 @@ nav:
       - testing.md
   - Features:
       - conversations.md
+      - refused-items.md
       - approvals.md
       - guardrails.md
       - output.md

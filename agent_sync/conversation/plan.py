@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from agent_sync._loop.driver import RunOptions, new_run, resumed_run
@@ -12,6 +12,8 @@ from agent_sync.agent import Agent
 from agent_sync.conversation import lease
 from agent_sync.conversation.processes import this_process
 from agent_sync.conversation.record import Claim, Copy, Head, Record, last_turn, shared_copies, shared_length
+from agent_sync.conversation.refused_items import RefusedItems
+from agent_sync.conversation.resent import replaced_by
 from agent_sync.decisions import Decision
 from agent_sync.errors import ConversationBusyError, ConversationConflictError
 from agent_sync.history.reading import Prompt, read_prompt
@@ -70,6 +72,8 @@ def make_plan(agent: Agent[Any], record: Record, known: Copy, request: Request, 
         run = _resumed(agent, record.head, stored.messages, request.decisions, options)
     else:
         history, prompts = stored.messages, read_prompt(request.prompt)
+        if request.replacing is None and (resent := replaced_by(prompts, history)):
+            request = replace(request, replacing=resent)
         if request.replacing is not None:
             history, prompts = _replacing(history, request, prompts)
         elif not prompts and record.head.queue and not _needs_answer(history):
@@ -78,6 +82,7 @@ def make_plan(agent: Agent[Any], record: Record, known: Copy, request: Request, 
         run = new_run(agent, prompts or None, history, options)
         replaces = request.replacing is not None or (not prompts and len(run.messages) < len(history))
     run.conversation_id = record.id
+    run.add_plugin(RefusedItems())
     base = len(run.messages)
     if replaces:
         base = shared_length(stored.messages, run.messages, last_turn(run.messages))

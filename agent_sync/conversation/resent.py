@@ -8,21 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from agent_sync.messages import Message, UserMessage
+from agent_sync.messages import Message
 
 CLIENT_ID = "agent_sync.client_id"
 RESENT = "agent_sync.resent"
 
 
-def is_resent(prompt: object) -> bool:
-    """Whether a client sent this prompt as an edit or a repeat. A message taken from a transcript has an id."""
-    return isinstance(prompt, UserMessage) and prompt.id is None and RESENT in prompt.meta
-
-
-def replaced_by(prompt: UserMessage, messages: Sequence[Message]) -> str | None:
-    """The id of the message that a resent prompt stands for, or None if it was never stored, as when it was blocked."""
-    asked = [message for message in messages if message.role == "user"]
-    name = prompt.meta.get(CLIENT_ID)
+def replaced_by(prompts: Sequence[Message], messages: Sequence[Message]) -> str | None:
+    """The id of the stored message that a prompt stands for. It is None for a new one, and for one that was blocked."""
+    if len(prompts) != 1 or RESENT not in (prompt := prompts[0]).meta:
+        return None
+    if prompt.id is not None:  # a program took it from a transcript, and is asking it anew
+        return None
+    asked, name = [message for message in messages if message.role == "user"], prompt.meta.get(CLIENT_ID)
     for message in reversed(asked):
         if name and name in (message.id, message.meta.get(CLIENT_ID)):
             return message.id
