@@ -310,6 +310,7 @@ def test_a_slow_client_holds_the_model_back():
     [
         ({"heartbeat": 0}, "above 0"),
         ({"heartbeat": "15"}, "number of seconds"),
+        ({"cancel_on_disconnect": -1}, "0 or more seconds"),
         ({"include": "tools"}, "must be a list"),
         ({"include": ["tool"]}, "choose from tools"),
         ({"format": "json"}, "'events' or 'vercel'"),

@@ -2,5 +2,6 @@
 
 from agent_sync.integrations.wsgi.body import SSEBody, SSEOptions, sse
 from agent_sync.integrations.wsgi.disconnect import disconnect_token
+from agent_sync.integrations.wsgi.drain import drain_on_sigterm
 
-__all__ = ["SSEBody", "SSEOptions", "disconnect_token", "sse"]
+__all__ = ["SSEBody", "SSEOptions", "disconnect_token", "drain_on_sigterm", "sse"]

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from contextvars import copy_context
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any, Literal, TypedDict
 
-from agent_sync._loop.streams import EventStream, InlineStream
+from agent_sync._loop.streams import EventStream
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.checks import check_seconds
 from agent_sync.events import AgentEnd, Event
 from agent_sync.integrations.wsgi.disconnect import DISCONNECTED, watch_client
+from agent_sync.integrations.wsgi.drain import track, untrack
 from agent_sync.integrations.wsgi.formats import Format, Include
 from agent_sync.log import log
+from agent_sync.runlog.errors import RunLostError
 
 FormatName = Literal["events", "vercel"]
 
@@ -26,7 +29,6 @@ _HEADERS = {
     "Content-Encoding": "identity",  # gzip middleware, which buffers, leaves an encoded response alone
     "X-Accel-Buffering": "no",  # nginx
 }
-_NO_RUN_HEADERS = {"Cache-Control": "no-store"}  # a 204 may otherwise be cached, and hide the next run
 
 
 class SSEOptions(TypedDict, total=False):
@@ -34,7 +36,7 @@ class SSEOptions(TypedDict, total=False):
 
     environ: Mapping[str, Any] | None
     heartbeat: float | None
-    cancel_on_disconnect: bool
+    cancel_on_disconnect: bool | float
     include: Include
     format: FormatName
 
@@ -44,21 +46,41 @@ def sse(
     *,
     environ: Mapping[str, Any] | None = None,
     heartbeat: float | None = 15,
-    cancel_on_disconnect: bool = True,
+    cancel_on_disconnect: bool | float = True,
     include: Include = (),
     format: FormatName = "events",
 ) -> SSEBody:
-    """A WSGI body of server-sent events. Send its `headers` with it.
+    """A run as a WSGI body of server-sent events.
 
-    The browser gets `text` events and one `done`; `include` adds "tools", "reasoning", "errors" or Event classes.
-    A departed client is noticed from the socket in `environ`, else by a comment written every `heartbeat` seconds.
+        def application(environ, start_response):
+            body = sse(agent.stream("Hi"), environ=environ)
+            start_response(body.status, body.headers)
+            return body
+
+    Args:
+        stream: What `stream`, `start` or `attach` returned. With None, the body is empty and its status is 204.
+        environ: The request's. It has the socket on which a departed client is noticed, and `Last-Event-ID`.
+        heartbeat: Seconds of silence after which a comment is written, or None for never.
+        cancel_on_disconnect: How many seconds the run goes on once its last reader has left. True is none, and False
+            is to its end.
+        include: What the browser gets beyond the answer and the status: "tools", "prompts", "reasoning", "errors"
+            or Event classes.
+        format: "events", or "vercel" for `useChat`.
     """
     if not isinstance(stream, EventStream | None):
         raise TypeError(f"sse takes what agent.stream() or agent.start() returns, not {type(stream).__name__}.")
     check_seconds("heartbeat", heartbeat)
     if heartbeat == 0:
         raise ValueError("heartbeat must be above 0 seconds; pass None for no heartbeats.")
-    return SSEBody(stream, _format(format, include), environ or {}, heartbeat, cancel_on_disconnect)
+    grace, chosen = _grace(cancel_on_disconnect), _format(format, include)
+    return SSEBody() if stream is None else _RunBody(stream.reader(), chosen, environ or {}, heartbeat, grace)
+
+
+def _grace(cancel_on_disconnect: bool | float) -> float | None:
+    if isinstance(cancel_on_disconnect, bool):
+        return 0 if cancel_on_disconnect else None
+    check_seconds("cancel_on_disconnect", cancel_on_disconnect)
+    return None if cancel_on_disconnect == inf else cancel_on_disconnect
 
 
 def _format(name: FormatName, include: Include) -> Format:
@@ -72,67 +94,78 @@ def _format(name: FormatName, include: Include) -> Format:
 
 
 class SSEBody(Iterator[bytes]):
-    """What `sse` returns. It is a class because a generator that never began cannot clean up when closed."""
+    """What `sse` returns. By itself it is the empty answer that says that no run is live."""
+
+    def __init__(self) -> None:
+        self.status = "204 No Content"
+        """For `start_response`."""
+        self.headers = [("Cache-Control", "no-store")]
+        """For `start_response`. They keep proxies and middleware from buffering and caching."""
+        self.context = copy_context()
+        """The view's context variables. The server reads a body after middleware has reset them."""
+
+    def __next__(self) -> bytes:
+        raise StopIteration
+
+    def client_left(self) -> None:
+        """Tell the run that this reader has gone. Safe from any thread."""
+
+    def close(self) -> None:
+        """The server calls this when the response has ended, or a write has failed."""
+
+
+class _RunBody(SSEBody):
+    """It is a class because a generator that never began cannot clean up when closed."""
 
     def __init__(
         self,
-        stream: EventStream[Any] | None,
+        stream: EventStream[Any],
         format: Format,
         environ: Mapping[str, Any],
         heartbeat: float | None,
-        cancel_on_disconnect: bool,
+        grace: float | None,
     ) -> None:
-        self.status = "200 OK" if stream else "204 No Content"
-        """For `start_response`."""
-        self.headers = list(({**_HEADERS, **format.headers} if stream else _NO_RUN_HEADERS).items())
-        """For `start_response`. They keep proxies and middleware from buffering."""
-        self.context = copy_context()
-        """The view's context variables. The server reads a body after middleware has reset them."""
-        self._stream, self._cancels = stream, cancel_on_disconnect
+        super().__init__()
+        self.status, self.headers = "200 OK", list({**_HEADERS, **format.headers}.items())
+        self._stream, self._leave = stream, partial(stream.leave, grace, DISCONNECTED)
         self._has_begun = False
-        if stream is None:
-            return
         seen = _events_seen(environ.get("HTTP_LAST_EVENT_ID", ""), stream.run_id)
         # Neither generator refers back to this object, so dropping it hangs up without waiting for the collector.
-        self._events = _watch(stream, heartbeat, watch_client(environ) if cancel_on_disconnect else None)
+        self._events = _watch(stream, heartbeat, watch_client(environ), self._leave)
         self._pieces = _write(self._events, format, heartbeat, stream.run_id.encode(), seen)
+        track(stream)
 
     def __next__(self) -> bytes:
-        if self._stream is None:
-            raise StopIteration
         self._has_begun = True
         return self.context.run(next, self._pieces)
 
     def client_left(self) -> None:
-        """Cancel the run, unless it is to outlive its client. Safe from any thread."""
-        if self._stream and self._cancels:
-            self._stream.cancel(DISCONNECTED)
+        self._leave()
 
     def close(self) -> None:
-        """The server calls this when the response has ended, or a write has failed."""
-        if self._stream:
-            self.client_left()
-            self.context.run(self._finish, self._stream)
+        try:
+            self._leave()
+            self.context.run(self._finish)
+        finally:
+            untrack(self._stream)
 
-    def _finish(self, stream: EventStream[Any]) -> None:
-        runs_here = isinstance(stream, InlineStream)
+    def _finish(self) -> None:
         with closing(self._pieces), closing(self._events):
-            if runs_here and self._has_begun and not self._cancels:
-                for _ in self._events:  # no other thread would finish the run
-                    pass
-        if self._cancels or runs_here:
-            stream.close()
+            if self._stream.runs_here:
+                with closing(self._stream):
+                    for _ in self._events if self._has_begun else ():  # no other thread would move the run on
+                        pass
 
 
 def _watch(
-    stream: EventStream[Any], heartbeat: float | None, client: CancellationToken | None
+    stream: EventStream[Any], heartbeat: float | None, client: CancellationToken | None, leave: Callable[[], object]
 ) -> Generator[Event | None, None, None]:
-    """The stream's events. While they are being read, the `client` leaving cancels the run."""
+    """The run's events from its first. While they are being read, the run is told if the `client` leaves."""
     with ExitStack() as stack:
         if client:
-            stack.callback(client.on_cancellation_requested(partial(stream.cancel, DISCONNECTED)))
+            stack.callback(client.on_cancellation_requested(leave))
             client.poll()  # a client that left while its request was queued costs no model call
-        yield from stream.iter_events(heartbeat)
+        yield from stream.follow(heartbeat)
 
 
 def _write(
@@ -141,8 +174,10 @@ def _write(
     yield _HEARTBEAT  # servers hold the headers until the first bytes
     count, written_at = 0, monotonic()
     for event in events:
-        if type(event) is AgentEnd and event.result.error:  # the browser is not told why, so the server's log must be
-            log.error("Run %s failed", event.result.run_id, exc_info=event.result.error)
+        if type(event) is AgentEnd and (error := event.result.error) is not None:
+            log.error("Run %s failed", event.result.run_id, exc_info=error)  # since the browser is not told why
+            if isinstance(error, RunLostError):  # its process may have sent more than it logged
+                seen = 0
         piece = b""
         for frame in format.frames(event) if event else ():
             count += 1

@@ -9,6 +9,7 @@ from agent_sync.checks import listed
 from agent_sync.events import (
     AgentEnd,
     Event,
+    HostedCallUpdate,
     MessageEnd,
     MessageUpdate,
     ToolExecutionEnd,
@@ -16,7 +17,7 @@ from agent_sync.events import (
     ToolExecutionUpdate,
 )
 from agent_sync.jsontext import encode_json
-from agent_sync.messages import AssistantMessage, ToolCall, ToolResultMessage, UserMessage
+from agent_sync.messages import AssistantMessage, HostedCall, ToolCall, ToolResultMessage, UserMessage
 from agent_sync.result import RunResult
 
 Topic = Literal["tools", "reasoning", "errors", "prompts"]
@@ -63,6 +64,8 @@ class Format:
                 yield _frame("tool_progress", {"id": call.id, "message": message})
             case ToolExecutionEnd(result=outcome) if "tools" in self.include:
                 yield _frame("tool_result", _describe_result(outcome))
+            case HostedCallUpdate(hosted, is_done) if "tools" in self.include:
+                yield _frame("hosted_call", _describe(hosted) | {"is_done": is_done})
             case AgentEnd(result):
                 yield _frame("done", self.summary(result))
 
@@ -88,7 +91,7 @@ class Format:
         return summary
 
 
-def _describe(call: ToolCall) -> dict[str, Any]:
+def _describe(call: ToolCall | HostedCall) -> dict[str, Any]:
     return {"id": call.id, "name": call.name, "arguments": call.arguments}
 
 

@@ -7,12 +7,14 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, StrictBool, ValidationError
 
+from agent_sync.conversation import Conversation
 from agent_sync.conversation.resent import CLIENT_ID, RESENT
 from agent_sync.decisions import Decision, Deny, PendingCall
 from agent_sync.events import (
     AgentEnd,
     AgentStart,
     Event,
+    HostedCallUpdate,
     MessageEnd,
     MessageStart,
     MessageUpdate,
@@ -22,12 +24,22 @@ from agent_sync.events import (
 )
 from agent_sync.integrations.wsgi.formats import Format, Include
 from agent_sync.jsontext import encode_json
-from agent_sync.messages import AssistantMessage, Media, Message, ToolCall, ToolResultMessage, UserMessage, join_parts
+from agent_sync.messages import (
+    AssistantMessage,
+    HostedCall,
+    Media,
+    Message,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+    join_parts,
+)
 from agent_sync.result import RunResult
 
 Chunks = Iterator[dict[str, Any]]
 
 _FINISH_REASONS = {"completed": "stop", "limited": "length", "blocked": "content-filter", "paused": "tool-calls"}
+_QUESTION_SECONDS = 1.0  # how long a run that has only just begun gets to announce its prompt
 _UNDECIDED = ("waiting", "suspended")
 
 
@@ -72,6 +84,11 @@ class VercelFormat(Format):
                     state, fields = _tool_output(outcome)
                     yield {"type": f"tool-{state}", "toolCallId": call.id, **fields}
                     yield from _tool_data(outcome)
+            case HostedCallUpdate(hosted, is_done) if "tools" in self.include:
+                yield from self._end_part()
+                yield _tool_input(hosted.id, hosted) | {"providerExecuted": True}
+                if is_done:
+                    yield {"type": "tool-output-available", "toolCallId": hosted.id, "output": hosted.output}
             case TurnEnd() if self._in_step:
                 self._in_step = False
                 yield {"type": "finish-step"}
@@ -106,7 +123,7 @@ class VercelFormat(Format):
             yield {"type": "finish", "finishReason": _FINISH_REASONS[result.status]}
 
 
-def _tool_input(call_id: str, call: ToolCall) -> dict[str, Any]:
+def _tool_input(call_id: str, call: ToolCall | HostedCall) -> dict[str, Any]:
     return {"type": "tool-input-available", "toolCallId": call_id, "toolName": call.name, "input": call.arguments}
 
 
@@ -138,19 +155,21 @@ def _sources(answer: AssistantMessage) -> Chunks:
             yield {"type": "source-document", "mediaType": "text/plain", **source}
 
 
-def ui_messages(
-    messages: Iterable[Message], pending: Iterable[PendingCall] = (), *, include: Include = ()
-) -> list[dict[str, Any]]:
-    """A transcript as the `messages` that `useChat` starts with, so that a reloaded page can edit and approve.
+def ui_messages(chat: Conversation[Any], *, include: Include = ()) -> list[dict[str, Any]]:
+    """A conversation as the `messages` that `useChat` starts with, so that a reloaded page can edit and approve.
 
-        ui_messages(chat.messages, chat.pending, include=["tools"])
+        return JsonResponse(ui_messages(chat, include=["tools"]), safe=False)
 
     Args:
-        messages: The transcript. System and custom messages are left out.
-        pending: The calls that wait for a decision.
+        chat: The conversation. Its system and custom messages are left out.
         include: "tools" and "reasoning", as for `sse_response`.
+
+    Of a live run it has only the question, since `useChat` gets the answer by resuming the stream.
     """
-    topics, messages = Format(include).include, list(messages)
+    topics, question = Format(include).include, _question_being_answered(chat)
+    messages = chat.settled_messages
+    settled = {message.id for message in messages}  # the run may have ended meanwhile
+    messages += [message for message in question if message.id not in settled]
     results = {message.tool_call_id: message for message in messages if message.role == "tool"}
     shown: list[dict[str, Any]] = []
     for message in messages:
@@ -162,7 +181,7 @@ def ui_messages(
             parts = shown[-1]["parts"]
             parts.append({"type": "step-start"})
             if message.reasoning and "reasoning" in topics:
-                parts.append({"type": "reasoning", "text": message.reasoning})
+                parts.append({"type": "reasoning", "text": message.reasoning, "state": "done"})
             parts += *_parts(message), *_sources(message)
             for call in message.tool_calls if "tools" in topics else ():
                 if (result := results.get(call.id)) and result.status not in _UNDECIDED:
@@ -170,10 +189,24 @@ def ui_messages(
                     if state == "output-denied":
                         fields = {"approval": {"id": call.id, "approved": False}}
                     parts += _tool_part(call.id, call, state, **fields), *_tool_data(result)
-    for asked in pending if "tools" in topics else ():
+    for asked in chat.pending if "tools" in topics else ():
         approval = {"id": asked.id} | ({} if asked.question is None else {"descriptor": {"question": asked.question}})
         shown[-1]["parts"].append(_tool_part(asked.call_id, asked, "approval-requested", approval=approval))
     return shown
+
+
+def _question_being_answered(chat: Conversation[Any]) -> list[Message]:
+    """It is read from the run's events, because an edit is not stored until it has an answer."""
+    question: list[Message] = []
+    if live := chat.attach():
+        with live:
+            for event in live.iter_events(heartbeat=_QUESTION_SECONDS):
+                match event:
+                    case MessageEnd(UserMessage() as message):
+                        question.append(message)
+                    case None | MessageStart(role="assistant") | ToolExecutionStart():
+                        break
+    return question
 
 
 def _parts(message: UserMessage | AssistantMessage) -> Chunks:
@@ -181,7 +214,7 @@ def _parts(message: UserMessage | AssistantMessage) -> Chunks:
         name = {"filename": media.name} if media.name else {}
         yield {"type": "file", "mediaType": media.media_type, "url": media.as_url(), **name}
     if message.text:
-        yield {"type": "text", "text": message.text}
+        yield {"type": "text", "text": message.text, "state": "done"}
 
 
 def _tool_part(call_id: str, call: ToolCall, state: str, **fields: Any) -> dict[str, Any]:

@@ -1,28 +1,52 @@
 // Drives the class beneath `useChat` against a URL, and prints the state that React would draw.
-// Usage: node chat.js URL [stop | approve | decline]
-import { AbstractChat, DefaultChatTransport, lastAssistantMessageIsCompleteWithApprovalResponses } from "ai";
+// Usage: node chat.js URL [send | stop | approve | decline | regenerate | regenerate-first | edit | reload | resume]...
+import {
+  AbstractChat,
+  DefaultChatTransport,
+  lastAssistantMessageIsCompleteWithApprovalResponses,
+  validateUIMessages,
+} from "ai";
 
-const [api, action] = process.argv.slice(2);
+const [api, ...actions] = process.argv.slice(2);
+let chat, stopsAtFirstText, sent = 0;
 
-const state = {
-  status: "ready",
-  messages: [],
-  snapshot: (value) => structuredClone(value),
-  pushMessage: (message) => state.replaceMessage(state.messages.length, message),
-  popMessage: () => state.messages.pop(),
-  replaceMessage(index, message) {
-    state.messages[index] = structuredClone(message);
-    if (action === "stop" && message.role === "assistant" && message.parts.some((part) => part.text)) chat.stop();
+function openPage(messages) {
+  const state = {
+    status: "ready",
+    messages,
+    snapshot: (value) => structuredClone(value),
+    pushMessage: (message) => state.replaceMessage(state.messages.length, message),
+    popMessage: () => state.messages.pop(),
+    replaceMessage(index, message) {
+      state.messages[index] = structuredClone(message);
+      if (stopsAtFirstText && message.role === "assistant" && message.parts.some((part) => part.text)) chat.stop();
+    },
+  };
+  chat = new (class extends AbstractChat {})({ state, transport: new DefaultChatTransport({ api }) });
+}
+
+async function decide(approved) {
+  for (const part of chat.lastMessage.parts.filter((each) => each.state === "approval-requested")) {
+    await chat.addToolApprovalResponse({ id: part.approval.id, approved, reason: "Not today" });
+  }
+  if (lastAssistantMessageIsCompleteWithApprovalResponses(chat)) await chat.sendMessage();
+}
+
+const steps = {
+  send: () => chat.sendMessage({ text: `Q${++sent}` }),
+  stop() {
+    stopsAtFirstText = true;
+    return steps.send().finally(() => (stopsAtFirstText = false));
   },
+  approve: () => decide(true),
+  decline: () => decide(false),
+  regenerate: () => chat.regenerate(),
+  "regenerate-first": () => chat.regenerate({ messageId: chat.messages[1].id }),
+  edit: () => chat.sendMessage({ text: "Edited", messageId: chat.messages[0].id }),
+  reload: async () => openPage(await validateUIMessages({ messages: await (await fetch(`${api}/history`)).json() })),
+  resume: () => chat.resumeStream(),
 };
 
-const chat = new (class extends AbstractChat {})({ state, transport: new DefaultChatTransport({ api }) });
-await chat.sendMessage({ text: "Hi" });
-
-if (action === "approve" || action === "decline") {
-  for (const part of chat.lastMessage.parts.filter((each) => each.state === "approval-requested")) {
-    await chat.addToolApprovalResponse({ id: part.approval.id, approved: action === "approve", reason: "Not today" });
-  }
-  if (lastAssistantMessageIsCompleteWithApprovalResponses(state)) await chat.sendMessage();
-}
-console.log(JSON.stringify({ status: state.status, error: state.error?.message, messages: state.messages }));
+openPage([]);
+for (const action of actions) await steps[action]();
+console.log(JSON.stringify({ status: chat.status, error: chat.error?.message, messages: chat.messages }));
