@@ -3,10 +3,14 @@
 import os
 import re
 
-from agent_sync import Agent, ModelRequest, Plugin, ToolError, tool
+from agent_sync import Agent, ModelRequest, Plugin, ToolCall, ToolContext, ToolError, tool
 from agent_sync.testing import Reply, ScriptedModel, call, say
+from examples.chat import files
 
-ORDERS = {"A-1042": {"item": "Cast-iron teapot", "price": "$48.00", "status": "delivered on Tuesday"}}
+ORDERS = {
+    "A-1042": {"item": "Cast-iron teapot", "price": "$48.00", "status": "delivered on Tuesday"},
+    "A-1043": {"item": "Sencha, 100 g", "price": "$12.50", "status": "delivered on Friday"},
+}
 
 
 @tool
@@ -18,9 +22,24 @@ def find_order(order_id: str) -> dict[str, str]:
 
 
 @tool(needs_approval=True)
-def refund(order_id: str, reason: str) -> str:
+def refund(order_id: str, reason: str, ctx: ToolContext[str]) -> str:
     """Refund an order in full."""
-    return f"Refunded {find_order(order_id)['price']}."
+    price = find_order(order_id)["price"]
+    ctx.progress("Contacting the bank")
+    # One approval runs a tool once, but a model can ask twice. In a database, this would be a unique constraint.
+    try:
+        (files.REFUNDS / f"{ctx.context}-{order_id}").touch(exist_ok=False)
+    except FileExistsError:
+        raise ToolError(f"Order {order_id} has already been refunded.") from None
+    return f"Refunded {price}."
+
+
+def describe(asked: ToolCall) -> str:
+    """What a person is asked to approve. The amount comes from our records, and not from the model."""
+    order_id, reason = asked.arguments["order_id"], asked.arguments["reason"]
+    if order := ORDERS.get(order_id):
+        return f"Refund {order['price']} for {order['item']} (order {order_id}). Reason: {reason}"
+    return f"Refund order {order_id}, which is not in our records."
 
 
 def make_agent(*plugins: Plugin) -> Agent:
@@ -45,7 +64,7 @@ def _scripted_reply(request: ModelRequest) -> Reply:
     last = request.messages[-1]
     if last.role == "tool":
         if last.is_error:
-            text = "All right, I have changed nothing."
+            text = "All right, I have changed nothing." if last.status == "denied" else last.text
         elif last.tool_name == "refund":
             text = "Done. The $48.00 is on its way back to your card."
         else:
@@ -54,6 +73,8 @@ def _scripted_reply(request: ModelRequest) -> Reply:
         return call("refund", order_id="A-1042", reason="Damaged on arrival")
     elif "order" in last.text.lower():
         return call("find_order", order_id="A-1042")
+    elif last.role == "user" and last.media:
+        text = "Thank you, I have the file. What would you like me to do?"
     else:
         text = _BREWING
     return say(*re.findall(r"\S+\s*", text), gap=0.07)

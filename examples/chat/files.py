@@ -10,6 +10,8 @@ STATIC = Path(__file__).with_name("static")
 TEMPLATES = Path(__file__).with_name("templates")
 DATA = Path(os.environ.get("CHAT_DATA") or Path(__file__).with_name("data"))
 DATA.mkdir(mode=0o700, parents=True, exist_ok=True)
+REFUNDS = DATA / "refunds"
+REFUNDS.mkdir(exist_ok=True)
 
 
 def secret_key() -> str:

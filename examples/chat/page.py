@@ -4,36 +4,93 @@ from typing import Any
 
 from pydantic import BaseModel, Field, StrictBool
 
-from agent_sync import Conversation
+from agent_sync import Conversation, ConversationBusyError, ConversationConflictError, EventStream, Media, Message
+from agent_sync.integrations.wsgi import SSEOptions
+from examples.chat.assistant import describe
 
 CONTENT_SECURITY_POLICY = "default-src 'self'; img-src data:; frame-ancestors 'none'"
 
+# A reload finds the answer still going, and a closed tab stops it ten seconds later.
+STREAMING: SSEOptions = {"include": ["prompts", "tools"], "cancel_on_disconnect": 10}
+
+# The HTTP status for each way in which a request is refused. The page has a sentence for each.
+REFUSALS = {PermissionError: 403, ConversationBusyError: 423, ConversationConflictError: 409, ValueError: 400}
+
+_ENDINGS = {
+    "cancelled": "Stopped.",
+    "limited": "The answer met a limit.",
+    "blocked": "That was not allowed.",
+    "error": "The model could not answer.",
+}
+_CAUSES = {
+    "shutdown": "The server restarted during this answer.",
+    "disconnected": "Stopped, because the page was closed.",
+    "RunLostError": "The server failed during this answer.",
+    "RateLimitError": "The model is too busy to answer.",
+    "ContextOverflowError": "This chat is too long for the model. Please begin a new one.",
+}
+
 
 class Turn(BaseModel):
-    """A message or, with `decisions`, the answer to an approval. The page makes up `run_id`, so it can stop early."""
+    """A message, an edit, or the answer to an approval. With nothing in it, it asks for the answer again."""
 
-    run_id: str = Field(min_length=1, max_length=64)
-    text: str = Field("", max_length=10_000)
+    text: str | None = Field(None, max_length=10_000)
+    file: str | None = Field(None, pattern="^data:")  # never an address, which a model's server would fetch
+    file_name: str | None = Field(None, max_length=255)
+    replacing: str | None = None
     decisions: dict[str, StrictBool] | None = None
+
+
+def start(chat: Conversation, body: bytes) -> EventStream:
+    """Begin a run on a worker, so that the request's thread is free to write progress while a tool works."""
+    turn = Turn.model_validate_json(body)
+    if turn.decisions is not None:
+        return chat.resume_start(turn.decisions, context=chat.owner)
+    prompt = [turn.text or "", Media.from_url(turn.file).replace(name=turn.file_name)] if turn.file else turn.text
+    return chat.start(prompt, replacing=turn.replacing, context=chat.owner)
 
 
 def history(chat: Conversation) -> dict[str, Any]:
     """The conversation as the events that would have streamed, so that the page draws both in one way."""
-    messages, pending = chat.messages, [call.model_dump() for call in chat.pending]
-    waiting = {call["id"] for call in pending}
-    events: list[tuple[str, Any]] = []
-    for message in messages:
-        if message.role == "user":
-            events.append(("prompt", {"text": message.text}))
-        elif message.role == "assistant":
-            if message.text:
-                events.append(("text", {"text": message.text}))
-            if message.stop_reason in ("aborted", "error"):
-                events.append(("done", {"status": "cancelled" if message.stop_reason == "aborted" else "error"}))
-            events += [("tool_call", call.model_dump()) for call in message.tool_calls if call.id not in waiting]
-        elif message.role == "tool" and message.tool_call_id not in waiting:
-            result = {"id": message.tool_call_id, "text": message.text, "is_error": message.is_error}
-            events.append(("tool_result", result))
-    if pending:
-        events.append(("done", {"status": "paused", "pending": pending}))
-    return {"events": events, "unanswered": bool(messages) and messages[-1].role != "assistant" and not pending}
+    while True:
+        last, is_running = chat.last_run, chat.is_running
+        messages, pending = chat.settled_messages, chat.pending
+        if (last, is_running) == (chat.last_run, chat.is_running):  # otherwise a run began or ended meanwhile
+            break
+    note = None
+    if last and not is_running and last.status in _ENDINGS:
+        note = _CAUSES.get(last.reason or "", _ENDINGS[last.status])
+    waiting = {call.call_id for call in pending}
+    events = [event for message in messages for event in _events(message) if event[1].get("id") not in waiting]
+    if note and events and events[-1][0] == "note":
+        events.pop()
+    return {
+        "events": events,
+        "running": is_running,
+        "pending": [{"id": call.id, "call_id": call.call_id, "summary": describe(call)} for call in pending],
+        "note": note,
+        "again": None if last and last.status == "blocked" else _again(messages),
+    }
+
+
+def _again(messages: list[Message]) -> dict[str, Any] | None:
+    """The turn that asks for the last answer again. An unfinished one goes on, so that no tool runs twice."""
+    if not messages:
+        return None
+    if messages[-1].role != "assistant" or messages[-1].stop_reason in ("aborted", "error"):
+        return {}
+    return {"replacing": next(message.id for message in reversed(messages) if message.role == "user")}
+
+
+def _events(message: Message) -> list[tuple[str, dict[str, Any]]]:
+    if message.role == "user":
+        return [("prompt", {"id": message.id, "text": message.text, "files": [file.name for file in message.media]})]
+    if message.role == "tool":
+        outcome = message.model_dump(include={"text", "is_error", "status"})
+        return [("tool_result", {"id": message.tool_call_id, **outcome})]
+    if message.role != "assistant":
+        return []
+    events = [("text", {"text": message.text})] if message.text else []
+    if message.stop_reason in ("aborted", "error"):
+        events.append(("note", {"text": "Stopped." if message.stop_reason == "aborted" else "The answer broke off."}))
+    return events + [("tool_call", call.model_dump()) for call in message.tool_calls]

@@ -10,17 +10,11 @@ MIDDLEWARE = [
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.common.CommonMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
+    "examples.django_chat.views.Refusals",
 ]
 TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates", "DIRS": [files.TEMPLATES]}]
 DATABASES = {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": files.DATA / "django.sqlite3"}}
-
-# A Stop may reach any worker, so they must share the cache. On several machines, use RedisCache.
-CACHES = {
-    "default": {
-        "BACKEND": "django.core.cache.backends.filebased.FileBasedCache",
-        "LOCATION": files.DATA / "django_cache",
-    }
-}
+DATA_UPLOAD_MAX_MEMORY_SIZE = 7_000_000  # a 5 MB file, as base64
 
 # Without DEBUG, Django would keep a view's traceback off the console.
 LOGGING = {

@@ -1,65 +1,73 @@
 import secrets
 
-from django.core.cache import cache
+from django.core.exceptions import PermissionDenied
 from django.http import HttpResponse, JsonResponse
+from django.middleware.csrf import get_token
 from django.shortcuts import render
+from django.utils.deprecation import MiddlewareMixin
 from django.views.decorators.http import require_GET, require_POST
 
-from agent_sync import Conversation, ConversationConflictError, StopFlags
+from agent_sync import Conversation
 from agent_sync.integrations.django import DatabasePlugin, DjangoStore, sse_response
 from examples.chat import page
 from examples.chat.assistant import make_agent
 
 agent = make_agent(DatabasePlugin())
 store = DjangoStore()
-flags = StopFlags(cache)
 
 
-def visitor(request) -> str:
-    """It comes from the session and never from the request, so nobody can name another's conversation or run."""
-    return request.session.setdefault("visitor", secrets.token_hex(16))  # with logins: str(request.user.pk)
+class Refusals(MiddlewareMixin):
+    """Answers a conversation's refusals, such as a second tab's message, with their HTTP status."""
+
+    def process_exception(self, request, error):
+        return next(
+            (HttpResponse(status=code) for kind, code in page.REFUSALS.items() if isinstance(error, kind)), None
+        )
+
+
+def conversation(request, id):
+    """The owner comes from the session and never from the request, so nobody can open another's conversation."""
+    if "visitor" not in request.session:
+        raise PermissionDenied
+    return Conversation(agent, store=store, id=str(id), owner=request.session["visitor"])
 
 
 @require_GET
 def index(request):
-    visitor(request)
     response = render(request, "chat.html", {"framework": "Django"})
     response["Content-Security-Policy"] = page.CONTENT_SECURITY_POLICY
     return response
 
 
 @require_GET
-def history(request):
-    return JsonResponse(page.history(Conversation(agent, store=store, id=visitor(request))))
+def chats(request):
+    visitor = request.session.setdefault("visitor", secrets.token_hex(16))  # with logins: str(request.user.pk)
+    found = [{"id": each.id, "title": each.title} for each in store.list(visitor)]
+    return JsonResponse({"chats": found, "csrf_token": get_token(request)})
+
+
+@require_GET
+def history(request, id):
+    return JsonResponse(page.history(conversation(request, id)))
 
 
 @require_POST
-def chat(request):
-    conversation = Conversation(agent, store=store, id=visitor(request))
-    try:
-        turn = page.Turn.model_validate_json(request.body)
-        token = flags.flag(f"{visitor(request)}:{turn.run_id}")
-        if turn.decisions is None:
-            stream = conversation.stream(turn.text, cancellation_token=token)
-        else:
-            stream = conversation.resume_stream(turn.decisions, cancellation_token=token)
-    except ConversationConflictError:  # another tab has answered that approval
-        return HttpResponse(status=409)
-    except ValueError:
-        return HttpResponse(status=400)
-    return sse_response(stream, request, include=["tools"])
+def send(request, id):
+    return sse_response(page.start(conversation(request, id), request.body), request, **page.STREAMING)
+
+
+@require_GET
+def live(request, id):
+    return sse_response(conversation(request, id).attach(), request, **page.STREAMING)
 
 
 @require_POST
-def stop(request):
-    try:
-        flags.stop(f"{visitor(request)}:{page.Turn.model_validate_json(request.body).run_id}")
-    except ValueError:
-        return HttpResponse(status=400)
+def stop(request, id):
+    conversation(request, id).cancel()
     return HttpResponse(status=204)
 
 
 @require_POST
-def reset(request):
-    store.delete(visitor(request))
+def delete(request, id):
+    store.delete(conversation(request, id).id)
     return HttpResponse(status=204)

@@ -2,9 +2,9 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
+import uuid
 
 import pytest
 import requests
@@ -33,8 +33,8 @@ def url(server, tmp_path):
         # Only the worker has a key, so no answer can come from a web process.
         with subprocess.Popen(command, cwd=ROOT, env=os.environ | env | {"OPENAI_API_KEY": "scripted-key"}) as worker:
             try:
-                web = f"{GUNICORN} --workers 2 examples.flask_chat.app:app"
-                with python_server("flask cachelib gunicorn", web, env | {"OPENAI_API_KEY": ""}) as (port, _):
+                web = f"{GUNICORN} --workers 3 examples.flask_chat.app:app"
+                with python_server("flask gunicorn", web, env | {"OPENAI_API_KEY": ""}) as (port, _):
                     yield f"http://127.0.0.1:{port}"
             finally:
                 worker.kill()
@@ -43,22 +43,23 @@ def url(server, tmp_path):
 def test_it_streams_stops_and_asks_for_approval(server, url):
     server.script(say("Hel", end="stall"), call("refund", order_id="A-1042", reason="Cracked"), "Done.")
     with requests.Session() as browser:
-        browser.headers["X-CSRFToken"] = re.search(r'csrf-token" content="(\w+)', browser.get(url).text)[1]
+        browser.headers["X-CSRFToken"] = browser.get(f"{url}/chats").json()["csrf_token"]
+        chat = f"{url}/chats/{uuid.uuid4()}"
 
         def send(**turn):
-            return browser.post(f"{url}/chat", json=turn, stream=True, timeout=60)
+            return browser.post(f"{chat}/send", json=turn, stream=True, timeout=60)
 
-        answer = data_of(send(run_id="1", text="Hi"))
-        assert next(answer) == {"text": "Hel"}
-        assert send(run_id="2", text="From another tab").status_code == 409
-        browser.post(f"{url}/stop", json={"run_id": "1"})
-        assert [each["status"] for each in answer] == ["cancelled"]
+        answers = [data_of(send(text="Hi")), data_of(browser.get(f"{chat}/live", stream=True, timeout=60))]
+        assert [[next(each)["text"], next(each)["text"]] for each in answers] == [["Hi", "Hel"]] * 2
+        assert send(text="From another tab").status_code == 423
+        browser.post(f"{chat}/stop")
+        assert [each["status"] for answer in answers for each in answer] == ["cancelled"] * 2
         assert server.requests[0].hung_up.wait(PATIENCE)
 
-        *_, paused = data_of(send(run_id="3", text="Refund it"))
+        *_, paused = data_of(send(text="Refund it"))
         decisions = {paused["pending"][0]["id"]: True}
-        *_, done = data_of(send(run_id="4", decisions=decisions))
+        *_, done = data_of(send(decisions=decisions))
         assert done["status"] == "completed"
-        assert send(run_id="5", decisions=decisions).status_code == 409
-        shown = [data["text"] for name, data in browser.get(f"{url}/history").json()["events"] if "text" in data]
-        assert shown == ["Hi", "Hel", "Refund it", "Refunded $48.00.", "Done."]
+        assert send(decisions=decisions).status_code == 409
+        shown = [data["text"] for name, data in browser.get(f"{chat}/history").json()["events"] if "text" in data]
+        assert shown == ["Hi", "Hel", "Stopped.", "Refund it", "Refunded $48.00.", "Done."]

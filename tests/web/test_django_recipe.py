@@ -12,7 +12,7 @@ from tests.programs import ROOT, free_port, serving
 from tests.support import PATIENCE
 
 
-def test_the_recipe_streams_stops_keeps_history_and_logs_failures(browser, server, tmp_path):
+def test_the_recipe_streams_resumes_stops_keeps_history_and_logs_failures(browser, server, tmp_path):
     pytest.importorskip("django")
     from playwright.sync_api import expect
 
@@ -43,8 +43,13 @@ def test_the_recipe_streams_stops_keeps_history_and_logs_failures(browser, serve
         page.goto(f"http://127.0.0.1:{port}")
         send("Hi")
         shows("Hi", "<b>Hel")
+        page.reload()
+        shows("Hi", "<b>Hel")
+        send("Too soon")
+        expect(page.get_by_role("alert")).to_have_text("Wait for the answer, or stop it.")
+        assert not server.requests[0].hung_up.is_set()
         page.get_by_role("button", name="Stop").click()
-        shows("Hi", "<b>Hel [cancelled]")
+        shows("Hi", "<b>Hel", "[cancelled]")
         page.reload()
         send("More")
         shows("Hi", "<b>Hel", "More", "[error]")

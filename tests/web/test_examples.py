@@ -1,9 +1,12 @@
-"""Both chats in Chromium, under gunicorn with two single-threaded workers: a Stop never reaches the streaming one."""
+"""Both chats in Chromium, under gunicorn with two workers and the configuration that comes with them."""
 
+import json
 import os
 import re
 import subprocess
 import sys
+import uuid
+from base64 import b64encode
 
 import pytest
 import requests
@@ -11,39 +14,48 @@ import requests
 from agent_sync.testing import ScriptedServer, call, refuse, say, silence
 from tests.programs import ROOT, free_port, serving
 from tests.support import PATIENCE
-from tests.web.servers import GUNICORN, python_server
+from tests.web.servers import GUNICORN, events, python_server
 
 expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=3000 * PATIENCE)
 
 CHATS = {
-    "flask": ("flask cachelib gunicorn", "examples.flask_chat.app:app"),
+    "flask": ("flask gunicorn", "examples.flask_chat.app:app"),
     "django": ("django gunicorn", "examples.django_chat.wsgi"),
 }
 REFUND = call("refund", order_id="A-1042", reason="Cracked")
+OUTAGE = refuse(503, "internal detail", {"x-should-retry": "false"})
+PICTURE = b"\x89PNG\r\n\x1a\n a cracked lid"
 
 
-class Chat:
+class Site:
     def __init__(self, url, model):
         self.url, self.model = url, model
 
     def open(self, context):
         page = context.new_page()
         page.goto(self.url)
+        page.wait_for_url("**/#*")
         return page
 
     def ask(self, page, text, *replies):
         """Returns the first model call that the message causes."""
+        expect(button(page, "Stop")).to_be_disabled()
+        page.get_by_label("Message").fill(text)
+        return self.click(page, "Send", *replies)
+
+    def click(self, page, name, *replies):
+        expect(button(page, "Stop")).to_be_disabled()
         number = len(self.model.requests) + 1
         self.model.script(*replies)
-        page.get_by_label("Message").fill(text)
-        page.get_by_role("button", name="Send").click()
+        button(page, name).click()
         return self.model.wait_for_request(number, 3 * PATIENCE)
 
     def client(self):
+        """A visitor without a browser, and the address of a new chat."""
         session = requests.Session()
-        session.headers["X-CSRFToken"] = re.search(r'csrf-token" content="(\w+)', session.get(self.url).text)[1]
-        return session
+        session.headers["X-CSRFToken"] = session.get(f"{self.url}/chats").json()["csrf_token"]
+        return session, f"{self.url}/chats/{uuid.uuid4()}"
 
 
 def example_server(name, env):
@@ -52,11 +64,11 @@ def example_server(name, env):
         pytest.importorskip("django")
         migrate = [sys.executable, "-m", "examples.django_chat", "migrate"]
         subprocess.run(migrate, cwd=ROOT, env=os.environ | env, check=True, stdout=subprocess.DEVNULL)
-    return python_server(needs, f"{GUNICORN} --workers 2 {application}", env)
+    return python_server(needs, f"{GUNICORN} --config examples/chat/gunicorn_config.py {application}", env)
 
 
 @pytest.fixture(scope="module", params=CHATS)
-def chat(request, tmp_path_factory):
+def site(request, tmp_path_factory):
     with ScriptedServer() as model:
         env = {
             "CHAT_DATA": str(tmp_path_factory.mktemp("chat")),
@@ -65,147 +77,276 @@ def chat(request, tmp_path_factory):
             "OPENAI_API_KEY": "scripted-key",
         }
         with example_server(request.param, env) as (port, _):
-            yield Chat(f"http://127.0.0.1:{port}", model)
+            yield Site(f"http://127.0.0.1:{port}", model)
 
 
 @pytest.fixture
 def context(browser):
     errors = []
-    with browser.new_context(viewport={"width": 860, "height": 640}, device_scale_factor=2) as fresh:
+    with browser.new_context(viewport={"width": 980, "height": 680}) as fresh:
         fresh.on("weberror", lambda error: errors.append(error.error))
         yield fresh
     assert not errors
 
 
 @pytest.fixture
-def page(chat, context):
-    return chat.open(context)
+def page(site, context):
+    return site.open(context)
 
 
-def log(page):
-    return page.locator("#log > *")
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
 
 
-@pytest.mark.parametrize("action", ["stop", "reload", "close the tab"])
-def test_the_model_is_hung_up_on_and_the_partial_answer_survives(chat, context, page, action):
-    model_call = chat.ask(page, "Hi", say("Hello ", "wor", end="stall"))
-    expect(log(page)).to_have_text(["Hi", "Hello wor"])
-    assert not model_call.hung_up.is_set()
-    if action == "stop":
-        page.get_by_role("button", name="Stop").click()
-        expect(log(page)).to_have_text(["Hi", "Hello wor", "Stopped"])
-    if action == "close the tab":
-        page.close()
-        page = chat.open(context)
-    else:
-        page.reload()
-    assert model_call.hung_up.wait(PATIENCE)
-    expect(log(page)).to_have_text(["Hi", "Hello wor", "Stopped"])
-    follow_up = chat.ask(page, "Go on", "ld")
-    assert [message["content"] for message in follow_up.body["messages"][1:]] == ["Hi", "Hello wor", "Go on"]
+def shows(page, *texts):
+    """Waits until the log has exactly these lines, each matched from its start."""
+    expect(page.locator("#log > *")).to_have_text([re.compile(f"^{re.escape(text)}") for text in texts])
 
 
-def test_stop_works_before_the_model_has_said_anything(chat, page):
-    model_call = chat.ask(page, "Hi", silence())
-    page.get_by_role("button", name="Stop").click()
-    expect(log(page)).to_have_text(["Hi", "Stopped"])
-    assert model_call.hung_up.wait(PATIENCE)
+def complains(page, words, keeping):
+    expect(page.get_by_role("alert")).to_contain_text(words)
+    expect(page.get_by_label("Message")).to_have_value(keeping)
 
 
-@pytest.mark.parametrize(("button", "outcome"), [("Approve", "Refunded"), ("Decline", "declined")])
-def test_an_approval_waits_through_a_reload(chat, page, button, outcome):
-    chat.ask(page, "Refund it", REFUND)
-    expect(page.locator(".approval code")).to_have_text('refund(order_id="A-1042", reason="Cracked")')
+def said(model_call):
+    return [message["content"] for message in model_call.body["messages"][1:]]
+
+
+def test_an_answer_goes_on_through_a_reload(site, page):
+    words = [f"w{number} " for number in range(15)]
+    model_call = site.ask(page, "Hi", say(*words, gap=0.1, end="stall"))
+    shows(page, "Hi", "w0")
     page.reload()
-    chat.model.script("All done")
-    page.get_by_role("button", name=button).click()
-    for _ in range(2):
-        expect(log(page)).to_contain_text(["Refund it", outcome, "All done"])
-        expect(page.locator(".approval")).to_have_count(0)
-        page.reload()
+    expect(page.locator("#log > *")).to_have_text(["Hi", "".join(words)])
+    assert site.model.requests[-1] is model_call and not model_call.hung_up.is_set()
+    button(page, "Stop").click()
+    assert model_call.hung_up.wait(PATIENCE)
 
 
-def test_markup_stays_text_and_errors_stay_on_the_server(chat, page):
+def test_stop_works_from_another_tab_and_keeps_the_text(site, context, page):
+    model_call = site.ask(page, "Hi", say("Hello ", "wor", end="stall"))
+    shows(page, "Hi", "Hello wor")
+    other = site.open(context)
+    button(other, "Stop").click()
+    assert model_call.hung_up.wait(PATIENCE)
+    for each in (page, other):
+        shows(each, "Hi", "Hello wor", "Stopped.")
+    assert said(site.ask(page, "Go on", "ld")) == ["Hi", "Hello wor", "Go on"]
+    shows(page, "Hi", "Hello wor", "Stopped.", "Go on", "ld", "Regenerate")
+
+
+def test_a_second_tab_is_told_and_keeps_its_text(site, context, page):
+    other = context.new_page()
+    other.goto(page.url)
+    other.wait_for_load_state("networkidle")
+    site.ask(page, "One", say("First answer", end="stall"))
+    other.get_by_label("Message").fill("Two")
+    button(other, "Send").click()
+    complains(other, "still answering", keeping="Two")
+    for each in (page, other):
+        shows(each, "One", "First answer")
+    button(page, "Stop").click()
+    assert said(site.click(other, "Send", "B")) == ["One", "First answer", "Two"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "lines"),
+    [
+        (OUTAGE, ["The model could not answer."]),
+        (say("Half", end="length"), ["Half", "The answer met a limit."]),
+        (silence(), ["Stopped."]),
+    ],
+    ids=["failure", "limit", "early stop"],
+)
+def test_an_ending_is_the_same_after_a_reload_and_can_be_retried(site, page, reply, lines):
+    site.ask(page, "Hi", reply)
+    if lines == ["Stopped."]:
+        button(page, "Stop").click()
+    shows(page, "Hi", *lines)
+    page.reload()
+    shows(page, "Hi", *lines)
+    assert "internal detail" not in page.content()
+    assert said(site.click(page, "Retry", "Hello")) == ["Hi"]
+    shows(page, "Hi", "Hello", "Regenerate")
+
+
+@pytest.mark.parametrize("cause", ["You are offline", "Your session has ended"])
+def test_a_message_that_cannot_be_sent_is_kept_with_its_cause_and_retry(site, context, page, cause):
+    site.ask(page, "One", "A")
+    shows(page, "One", "A", "Regenerate")
+    context.set_offline(True) if "offline" in cause else context.clear_cookies()
+    page.get_by_label("Message").fill("Two")
+    button(page, "Send").click()
+    complains(page, cause, keeping="Two")
+    context.set_offline(False)
+    assert said(site.click(page, "Retry", "B")) == (["One", "A", "Two"] if "offline" in cause else ["Two"])
+    expect(page.locator(".answer").last).to_have_text("B")
+    expect(page.get_by_label("Message")).to_have_value("")
+
+
+def test_a_history_that_fails_once_is_an_error_with_retry(site, page):
+    site.ask(page, "Hi", "Hello")
+    shows(page, "Hi", "Hello", "Regenerate")
+    page.route("**/history", lambda route: route.fulfill(status=500), times=1)
+    page.reload()
+    complains(page, "error 500", keeping="")
+    button(page, "Retry").click()
+    shows(page, "Hi", "Hello", "Regenerate")
+
+
+def test_declining_what_another_tab_approved_shows_the_refund(site, context, page):
+    site.ask(page, "Refund it", REFUND)
+    other = site.open(context)
+    expect(other.locator(".approval p")).to_have_text(re.compile(r"^Refund \$48.00 for Cast-iron teapot"))
+    site.click(page, "Approve", "All done")
+    button(other, "Decline").click()
+    complains(other, "Already approved", keeping="")
+    expect(other.get_by_text("Refunded $48.00.")).to_be_visible()
+    shows(other, "Refund it", "refund: A-1042", "All done", "Regenerate")
+
+
+def test_a_double_click_is_one_action(site, page):
+    both = say(calls=[("refund", {"order_id": order, "reason": "Cracked"}) for order in ("A-1042", "A-1043")])
+    site.model.script(both)
+    page.get_by_label("Message").fill("Refund both")
+    button(page, "Send").dblclick(delay=60)
+    button(page, "Approve").first.dblclick(delay=60)
+    expect(page.locator(".approval strong")).to_have_text(["Approved", "Needs your approval"])
+    site.model.script("Done")
+    button(page, "Decline").last.click()
+    shows(page, "Refund both", "refund: A-1042", "refund: A-1043", "Done", "Regenerate")
+    expect(page.locator(".tool")).to_have_class(["tool ok", "tool failed"])
+
+
+def test_an_order_is_refunded_once(site, page):
+    for text, outcome in [("Refund it", "Refunded $48.00."), ("Again", "Order A-1042 has already been refunded.")]:
+        site.ask(page, text, REFUND)
+        assert said(site.click(page, "Approve", "Done"))[-1] == outcome
+
+
+def test_edit_and_regenerate_replace_what_was_there(site, page):
+    site.ask(page, "One", "A")
+    site.ask(page, "Two", "B")
+    assert said(site.click(page, "Regenerate", "B again")) == ["One", "A", "Two"]
+    shows(page, "One", "A", "Two", "B again", "Regenerate")
+    button(page, "Edit").first.click()
+    expect(page.get_by_label("Message")).to_have_value("One")
+    site.ask(page, "Edited", OUTAGE)
+    shows(page, "One", "A", "Two", "B again", "The model could not answer.")
+    expect(page.get_by_label("Message")).to_have_value("Edited")
+    assert said(site.click(page, "Retry", "C")) == ["Edited"]
+    shows(page, "Edited", "C", "Regenerate")
+
+
+def test_an_upload_reaches_the_model_and_a_refused_one_spoils_nothing(site, page):
+    page.locator("#file").set_input_files({"name": "lid.png", "mimeType": "image/png", "buffer": PICTURE})
+    bad = refuse(400, "Could not process image")
+    assert b64encode(PICTURE).decode() in json.dumps(site.ask(page, "Look", bad).body)
+    expect(page.locator(".prompt .file")).to_have_text("lid.png")
+    site.ask(page, "Never mind", bad, "Hello")
+    shows(page, "Look", "Never mind", "Hello", "Regenerate")
+    assert "image_url" not in json.dumps(site.model.requests[-1].body)
+
+
+def test_a_new_chat_keeps_the_old_one_and_deleting_asks_first(site, page):
+    titles = page.get_by_role("navigation").get_by_role("link")
+    site.ask(page, "One", "A")
+    expect(titles).to_have_text(["One"])
+    button(page, "New chat").click()
+    shows(page)
+    assert said(site.ask(page, "Two", "B")) == ["Two"]
+    expect(titles).to_have_text(["Two", "One"])
+    titles.last.click()
+    shows(page, "One", "A", "Regenerate")
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    button(page, "Delete chat").click()
+    page.reload()
+    shows(page, "One", "A", "Regenerate")
+    page.once("dialog", lambda dialog: dialog.accept())
+    button(page, "Delete chat").click()
+    expect(titles).to_have_text(["Two"])
+
+
+def test_the_keyboard_alone_is_enough_and_its_focus_shows(site, page):
+    site.model.script(REFUND, "Done")
+    page.keyboard.type("Refund it")
+    page.keyboard.press("Enter")
+    expect(button(page, "Approve")).to_be_visible()
+    for _ in ("Attach", "Decline", "Approve"):
+        page.keyboard.press("Shift+Tab")
+    expect(button(page, "Approve")).to_have_css("outline-width", "3px")
+    page.keyboard.press("Enter")
+    shows(page, "Refund it", "refund", "Done", "Regenerate")
+    expect(page.get_by_label("Message")).to_be_focused()
+
+
+def test_markup_stays_text(site, page):
     markup = '<img src="x" onerror="document.title=1"><b>bold</b>'
-    chat.ask(page, markup, say(markup, calls=[("find_order", {"order_id": markup})]), refuse(400, "internal detail"))
-    expect(page.locator(".note")).to_have_text("Something went wrong")
+    site.ask(
+        page,
+        markup,
+        say(markup, calls=[("find_order", {"order_id": markup})]),
+        call("refund", order_id=markup, reason=""),
+    )
     for _ in range(2):
-        expect(log(page)).to_contain_text([markup] * 3)
-        assert page.locator("#log img, #log b").count() == 0 and "internal detail" not in page.content()
+        shows(page, markup, markup, f"find order: {markup}", f"Needs your approvalRefund order {markup}")
+        assert page.locator("img, b").count() == 0
         page.reload()
 
 
-def test_a_new_chat_forgets_the_old(chat, page):
-    chat.ask(page, "Hi", "Hello")
-    page.get_by_role("button", name="New chat").click()
-    expect(log(page)).to_have_count(0)
-    assert len(chat.ask(page, "Again", "Hello").body["messages"]) == 2
+def test_one_visitor_cannot_reach_anothers_chat(site):
+    (owner, chat), (other, _) = site.client(), site.client()
+    site.model.script(REFUND, "Done")
+    asked = events([owner.post(f"{chat}/send", json={"text": "Refund it"}).content])[-1][1]["pending"][0]
+    approval = {"decisions": {asked["id"]: True}}
+    for stranger in (other, requests):
+        assert {stranger.get(f"{chat}/{path}").status_code for path in ("history", "live")} == {403}
+        assert {stranger.post(f"{chat}/{path}", json=approval).status_code for path in ("send", "stop", "delete")} == {
+            403
+        }
+    assert other.get(f"{site.url}/chats").json()["chats"] == []
+    assert [owner.post(f"{chat}/send", json=approval).status_code for _ in range(2)] == [200, 409]
+    assert owner.get(f"{chat}/live").status_code == 204
 
 
-def test_one_visitor_cannot_read_or_stop_anothers_run(chat):
-    owner, other = chat.client(), chat.client()
-    number = len(chat.model.requests) + 1
-    chat.model.script(say("Secret", end="stall"))
-    with owner.post(f"{chat.url}/chat", json={"run_id": "1", "text": "Private"}, stream=True):
-        model_call = chat.model.wait_for_request(number)
-        assert other.get(f"{chat.url}/history").json()["events"] == []
-        other.post(f"{chat.url}/stop", json={"run_id": "1"}).raise_for_status()
-        assert not model_call.hung_up.wait(0.4)
-        owner.post(f"{chat.url}/stop", json={"run_id": "1"}).raise_for_status()
-        assert model_call.hung_up.wait(PATIENCE)
+@pytest.mark.parametrize("path", ["send", "stop", "delete"])
+def test_a_post_needs_this_sessions_csrf_token(site, path):
+    client, chat = site.client()
+    for token in (None, "é", site.client()[0].headers["X-CSRFToken"]):
+        assert client.post(f"{chat}/{path}", json={"text": "Hi"}, headers={"X-CSRFToken": token}).status_code == 403
 
 
-def test_an_approval_is_its_owners_and_counts_once(chat):
-    owner, other = chat.client(), chat.client()
-    chat.model.script(REFUND, "Done")
-    owner.post(f"{chat.url}/chat", json={"run_id": "1", "text": "Refund it"})
-    [pending] = owner.get(f"{chat.url}/history").json()["events"][-1][1]["pending"]
-    approval = {"run_id": "2", "decisions": {pending["id"]: True}}
-    assert [who.post(f"{chat.url}/chat", json=approval).status_code for who in (other, owner, owner)] == [409, 200, 409]
-
-
-@pytest.mark.parametrize("path", ["chat", "stop", "reset"])
-def test_a_post_needs_this_sessions_csrf_token(chat, path):
-    client = chat.client()
-    for token in (None, "é", chat.client().headers["X-CSRFToken"]):
-        response = client.post(f"{chat.url}/{path}", json={"run_id": "1", "text": "Hi"}, headers={"X-CSRFToken": token})
-        assert response.status_code == 403
-
-
-@pytest.mark.parametrize("body", ["", "[]", '{"text": "Hi"}', '{"run_id": "1", "text": " "}'])
-def test_a_bad_message_is_a_bad_request(chat, body):
-    assert chat.client().post(f"{chat.url}/chat", data=body).status_code == 400
+def test_a_bad_message_is_a_bad_request(site):
+    client, chat = site.client()
+    for body in ["", "[]", "{}", '{"text": " "}', '{"file": "http://localhost/a.png"}', '{"replacing": "nothing"}']:
+        assert client.post(f"{chat}/send", data=body).status_code == 400, body
 
 
 @pytest.mark.parametrize("name", CHATS)
-def test_the_built_in_script_shows_every_feature(context, tmp_path, name):
-    """With SCREENSHOTS set to a folder, it also leaves pictures there."""
-    with example_server(name, {"CHAT_DATA": str(tmp_path), "AGENT_SYNC_MODEL": ""}) as (port, _):
-        page = Chat(f"http://127.0.0.1:{port}", None).open(context)
-        for text, shown in [
-            ("Where is my order A-1042?", "delivered on Tuesday."),
-            ("How do I brew a good pot?", "Green tea likes"),
-            ("The lid is cracked. Can I have a refund?", "Needs your approval"),
-        ]:
-            page.get_by_label("Message").fill(text)
-            page.get_by_role("button", name="Send").click()
-            expect(log(page).last).to_contain_text(shown)
-            if "brew" in text:
-                page.get_by_role("button", name="Stop").click()
-                expect(log(page).last).to_have_text("Stopped")
-        page.screenshot(path=f"{os.environ.get('SCREENSHOTS', tmp_path)}/{name}.png")
-        page.get_by_role("button", name="Approve").click()
-        expect(log(page).last).to_contain_text("back to your card.")
-
-
-@pytest.mark.parametrize("name", CHATS)
-def test_one_command_starts_it(tmp_path, name):
-    """The commands of the docs, but for the port."""
+def test_one_command_starts_it_and_its_script_shows_every_feature(context, tmp_path, name):
+    """The commands of the docs, but for the port. With SCREENSHOTS set to a folder, it leaves pictures there."""
+    pytest.importorskip(name)
     command = {"flask": "flask --app examples.flask_chat.app run", "django": "examples.django_chat"}[name]
-    pytest.importorskip("cachelib" if name == "flask" else "django")
     port = free_port()
     env = {"CHAT_DATA": str(tmp_path), "AGENT_SYNC_MODEL": "", "FLASK_RUN_PORT": str(port), "PORT": str(port)}
     with serving([sys.executable, "-m", *command.split()], port, env):
-        url = f"http://127.0.0.1:{port}"
-        answer = Chat(url, None).client().post(f"{url}/chat", json={"run_id": "1", "text": "My order?"})
-    assert "Tuesday" in answer.text and '"completed"' in answer.text
+        page = Site(f"http://127.0.0.1:{port}", None).open(context)
+        last = page.locator("#log > *").last
+        button(page, "How do I brew a good pot?").click()
+        expect(last).to_contain_text("Warm the pot")
+        button(page, "New chat").click()
+        button(page, "Where is my order A-1042?").click()
+        expect(last).to_have_text("Regenerate")
+        for text, shown in [
+            ("How do I brew it?", "pour that away"),
+            ("The lid is cracked. A refund?", "your approval"),
+        ]:
+            page.get_by_label("Message").fill(text)
+            button(page, "Send").click()
+            expect(last).to_contain_text(shown)
+            if "brew" in text:
+                button(page, "Stop").click()
+                expect(last).to_contain_text("Stopped.")
+        page.screenshot(path=f"{os.environ.get('SCREENSHOTS', tmp_path)}/{name}.png")
+        button(page, "Approve").click()
+        expect(page.locator(".answer").last).to_contain_text("back to your card.")

@@ -1,130 +1,173 @@
-// All that a user, the model or a tool wrote goes into the page as text nodes, never as HTML.
+// The server has the truth. The page streams what is new, and then always draws the stored history again,
+// so a reload or a second tab shows the same thing.
+import { add, addButton, askForApproval, log, makeWayFor, show, showAll } from "./log.js";
+import { BUSY, listChats, readEvents, readFile, request } from "./server.js";
+
 const find = (selector) => document.querySelector(selector);
-const [log, input, send, stop, reset] = ["#log", "input", "#send", "#stop", "#reset"].map(find);
-const tools = new Map();
-let runId = null;
+const [form, input, file, stop, problem] = ["form", "textarea", "#file", "#stop", "#problem"].map(find);
+let chatId, editedId;
+let task; // the AbortController of what the page is doing
+let posting; // a message that the server has not yet taken
 
-const NOTES = {
-  cancelled: "Stopped",
-  error: "Something went wrong",
-  limited: "The answer met a limit",
-  blocked: "That was not allowed",
-};
+const call = (action, body, signal) => request(`/chats/${chatId}/${action}`, body, signal);
 
-function add(parent, tag, className, text = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { className, textContent: text }));
-}
-
-function signature(call) {
-  const written = Object.entries(call.arguments).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
-  return `${call.name}(${written.join(", ")})`;
-}
-
-const draw = {
-  prompt: ({ text }) => add(log, "div", "prompt", text),
-  text: ({ text }) => (log.lastChild?.className === "answer" ? log.lastChild : add(log, "div", "answer")).append(text),
-  tool_call(call) {
-    tools.set(call.id, add(log, "details", "tool"));
-    add(tools.get(call.id), "summary", "", signature(call));
-  },
-  tool_result({ id, text, is_error }) {
-    tools.get(id).classList.add(is_error ? "failed" : "ok");
-    add(tools.get(id), "pre", "", text);
-  },
-  done({ status, pending }) {
-    if (pending) askForApproval(pending);
-    if (NOTES[status]) add(log, "div", "note", NOTES[status]);
-  },
-};
-
-function show(name, data) {
-  const main = find("main");
-  const atBottom = main.scrollHeight - main.scrollTop - main.clientHeight < 80;
-  draw[name]?.(data);
-  if (atBottom || name === "prompt") main.scrollTop = main.scrollHeight;
-}
-
-function askForApproval(pending) {
-  const decisions = {};
-  for (const call of pending) {
-    const card = add(log, "div", "approval");
-    add(card, "strong", "", "Needs your approval");
-    add(card, "code", "", signature(call));
-    for (const [label, approved] of [["Approve", true], ["Decline", false]]) {
-      add(card, "button", approved ? "primary" : "", label).onclick = () => {
-        decisions[call.id] = approved;
-        card.remove();
-        if (pending.every(({ id }) => id in decisions)) run({ decisions });
-      };
-    }
-  }
-}
-
-async function post(path, body = {}) {
-  const headers = { "Content-Type": "application/json", "X-CSRFToken": find("meta[name=csrf-token]").content };
-  const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body) });
-  if (!response.ok) throw new Error(`${path} answered ${response.status}`);
-  return response;
-}
-
-// EventSource cannot POST or send a CSRF header, so the stream is read by hand.
-async function* readEvents(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let read; !(read = await reader.read()).done; ) {
-    const blocks = (rest + read.value).split("\n\n");
-    rest = blocks.pop();
-    for (const block of blocks) {
-      const match = block.match(/^event: (\w+)\ndata: ([^\n]*)/);
-      if (match) yield [match[1], JSON.parse(match[2])];
-    }
-  }
-}
-
-function setRun(id) {
-  runId = id;
-  send.hidden = reset.disabled = id !== null;
-  stop.hidden = id === null;
-}
-
-async function run(turn) {
-  setRun(crypto.getRandomValues(new Uint32Array(4)).join("-"));
-  let ending = { status: "error" }; // unless the stream gets as far as `done`
+// Does one thing at a time, in place of the last. A failure is shown with its cause and a way to try again.
+async function perform(work) {
+  task?.abort();
+  const { signal } = (task = new AbortController());
+  complain("");
   try {
-    for await (const [name, data] of readEvents(await post("/chat", { run_id: runId, ...turn }))) {
-      if (name === "done") ending = data;
-      else show(name, data);
-    }
+    await work(signal);
   } catch (error) {
-    console.warn(error);
+    if (signal.aborted) return;
+    complain(error.message, error.status === 403 ? continueInNewChat : (error.retry ?? (() => open(chatId))));
+    setRunning(false);
   }
-  show("done", ending);
-  setRun(null);
 }
 
-function ask(text) {
-  if (runId || send.disabled || !text.trim()) return;
-  input.value = "";
-  log.querySelectorAll(".approval").forEach((card) => card.remove()); // a new message abandons them
-  show("prompt", { text });
-  run({ text });
+function complain(text, retry) {
+  problem.replaceChildren(...(text ? [text] : []));
+  if (retry) addButton(problem, "Retry", retry, "");
 }
 
-async function load(retries = 5) {
-  const { events, unanswered } = await (await fetch("/history", { cache: "no-store" })).json();
-  log.replaceChildren();
-  for (const [name, data] of events) draw[name](data);
-  find("main").scrollTop = log.scrollHeight;
-  // A reload can be quicker than the run that it cut short, which saves its text once it has noticed.
-  if (unanswered && retries) setTimeout(load, 200, retries - 1);
-  else send.disabled = false;
+function setRunning(running) {
+  stop.disabled = !running;
+  if (document.activeElement === document.body || document.activeElement.disabled) input.focus();
 }
 
-find("form").onsubmit = (event) => {
+function open(id) {
+  if (id !== chatId) edit(null);
+  return perform(async (signal) => {
+    const chats = await listChats();
+    signal.throwIfAborted();
+    chatId = id || chats[0]?.id || crypto.randomUUID();
+    history.replaceState(null, "", `#${chatId}`);
+    await refresh(signal);
+  });
+}
+
+async function continueInNewChat() {
+  await open(crypto.randomUUID());
+  submit();
+}
+
+// Draws the history, follows a live run to its end, and returns the history as it then is.
+async function refresh(signal) {
+  for (;;) {
+    const stored = await (await call("history", null, signal)).json();
+    await showChats();
+    signal.throwIfAborted();
+    showAll(stored.events, () => stored.running || offerActions(stored));
+    setRunning(stored.running);
+    if (!stored.running) return stored;
+    for await (const event of readEvents(await call("live", null, signal))) show(...event);
+  }
+}
+
+async function showChats() {
+  const chats = await listChats();
+  find("#chats").replaceChildren();
+  for (const { id, title } of chats) {
+    Object.assign(add(find("#chats"), "a", "", title || "Untitled"), { href: `#${id}`, ariaCurrent: id === chatId });
+  }
+}
+
+function offerActions({ pending, note, again }) {
+  for (const prompt of log.querySelectorAll(".prompt")) addButton(prompt, "Edit", () => edit(prompt.dataset));
+  if (pending.length) return askForApproval(pending, (decisions) => send({ decisions }, pending));
+  if (!note && !again) return;
+  const line = add(log, "div", "ending", note ? `${note} ` : "");
+  if (again) addButton(line, note ? "Retry" : "Regenerate", () => (note && editedId ? submit() : send(again)));
+}
+
+function edit(prompt) {
+  editedId = prompt?.id;
+  find("#editing").hidden = !prompt;
+  if (prompt) Object.assign(input, { value: prompt.text }).focus();
+}
+
+function send(turn, pending) {
+  if (posting) return;
+  if (!stop.disabled) return complain(BUSY);
+  const isTyped = "text" in turn;
+  const retry = () => (isTyped && input.value ? submit() : send(turn, pending));
+  perform(async (signal) => {
+    let response, promptId;
+    setRunning(true);
+    try {
+      posting = readFile(isTyped && file.files[0]).then((attachment) => call("send", { ...turn, ...attachment }, signal));
+      response = await posting.finally(() => (posting = null));
+    } catch (error) {
+      if (error.status === 409 && pending) return complain(outcomeOf(pending, await refresh(signal)));
+      if (error.status !== 423) throw Object.assign(error, { retry });
+      complain(BUSY);
+      return refresh(signal);
+    }
+    if (isTyped && input.value === turn.text) form.reset(); // only now that the server has the text
+    makeWayFor(turn);
+    for await (const [name, data] of readEvents(response)) {
+      if (name === "prompt") promptId = data.id;
+      show(name, data);
+    }
+    const { events } = await refresh(signal);
+    // A blocked message, or an edit that got no answer, is not stored. Its author gets it back.
+    if (isTyped && !input.value && !events.some(([, data]) => promptId && data.id === promptId)) {
+      input.value = turn.text;
+      if (turn.replacing) edit({ id: turn.replacing, text: turn.text });
+    }
+  });
+}
+
+// What became of an approval that another tab answered first.
+function outcomeOf(pending, { events }) {
+  const results = events.filter(([name, { id }]) => name === "tool_result" && pending.some((call) => call.call_id === id));
+  if (results.some(([, { status }]) => status === "finished")) return "Already approved, perhaps in another tab.";
+  return results.some(([, { status }]) => status === "denied") ? "Already declined." : "That is no longer waiting.";
+}
+
+function submit() {
+  if (chatId && (input.value.trim() || file.files.length)) send({ text: input.value, replacing: editedId });
+}
+
+function showAttachment(name) {
+  find("#attached").hidden = !name;
+  find("#attached span").textContent = name;
+  if (!name) file.value = "";
+  input.focus();
+}
+
+form.onsubmit = (event) => {
   event.preventDefault();
-  ask(input.value);
+  submit();
 };
-for (const idea of find("#ideas").children) idea.onclick = () => ask(idea.textContent);
-stop.onclick = () => post("/stop", { run_id: runId });
-reset.onclick = () => post("/reset").then(() => load());
-load();
+form.onreset = () => {
+  edit(null);
+  showAttachment("");
+};
+input.onkeydown = (event) => {
+  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) form.onsubmit(event);
+};
+file.onchange = () => showAttachment(file.files[0]?.name);
+find("#attach").onclick = () => file.click();
+find("#attached button").onclick = () => showAttachment("");
+for (const idea of find("#ideas").children) idea.onclick = () => send({ text: idea.textContent });
+stop.onclick = async () => {
+  await Promise.allSettled([posting]); // or the Stop could arrive before the run has begun
+  call("stop", {}).catch((error) => complain(error.message));
+};
+find("#new").onclick = () => {
+  location.hash = crypto.randomUUID();
+  input.focus();
+};
+find("#delete").onclick = () => {
+  if (confirm("Delete this chat for good?")) perform(() => call("delete", {}).then(() => open()));
+};
+// A double click is one action, whatever has come to lie under the pointer since its first half.
+const ignoreSecondClick = (event) => {
+  if (event.detail < 2) return;
+  event.preventDefault();
+  event.stopPropagation();
+};
+addEventListener("click", ignoreSecondClick, { capture: true });
+onhashchange = () => open(location.hash.slice(1));
+onhashchange();
