@@ -56,7 +56,8 @@ class TypedOutput(Plugin):
         self._schema = schema
 
     def prepare_request(self, run: Run, request: ModelRequest) -> ModelRequest:
-        return replace(request, output_schema=self._schema)
+        allow_tools = request.allow_tools and not run.state.pop((self, "has facts"), False)
+        return replace(request, output_schema=self._schema, allow_tools=allow_tools)
 
     def on_event(self, run: Run, event: Event) -> None:
         if type(event) is MessageStart:
@@ -81,6 +82,10 @@ class TypedOutput(Plugin):
                 raise OutputValidationError(
                     f"The model gave no valid answer in {failures} tries: {problems}"
                 ) from error
+            # Once tools have given the facts and only the form is wrong, they are put away, so that a local server can
+            # hold the model to the schema. Before that, it would be held to inventing the facts.
+            is_only_form = all(each["type"] not in ("value_error", "assertion_error") for each in error.errors())
+            run.state[self, "has facts"] = is_only_form and any(each.role == "tool" for each in run.new_messages)
             return AskAgain(
                 f"You answered:\n{message.text[:_LONGEST_ECHO]}\n\nThat is not valid ({problems})."
                 " Answer again, with only JSON that matches the schema."

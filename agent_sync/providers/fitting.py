@@ -67,17 +67,25 @@ def fit_request(
 ) -> FittedRequest:
     """A request that the model's server will accept, and that means the same."""
     fitted = FittedRequest(model, settings, profile, stream, request.messages, request.instructions)
+    if [message for message in request.messages if message.role != "system" and message.media]:  # type: ignore[union-attr]
+        fitted.messages = list(_with_fitted_media(request.messages, model, profile))
     if request.tools:
         _fit_tools(fitted, request)
     if request.output_schema:
         _fit_schema(fitted, request.output_schema)
-    if [message for message in request.messages if message.role != "system" and message.media]:  # type: ignore[union-attr]
-        fitted.messages = list(_with_fitted_media(request.messages, model, profile))
     return fitted
 
 
-def _instruct(fitted: FittedRequest, sentence: str) -> None:
-    fitted.instructions = f"{fitted.instructions}\n\n{sentence}" if fitted.instructions else sentence
+def _tell_in_turn(fitted: FittedRequest, place: int, before: str = "", after: str = "") -> None:
+    """Add words to the first or the last of the user's messages."""
+    messages = list(fitted.messages)
+    if not (turns := [index for index, message in enumerate(messages) if message.role == "user"]):
+        fitted.messages = [*messages, UserMessage(text=before + after)]
+        return
+    turn: Any = messages[turns[place]]
+    text, media = join_parts([before, *split_parts(turn), after])
+    messages[turns[place]] = turn.replace(text=text, media=media)
+    fitted.messages = messages
 
 
 def _fit_tools(fitted: FittedRequest, request: ModelRequest) -> None:
@@ -100,7 +108,8 @@ def _fit_tools(fitted: FittedRequest, request: ModelRequest) -> None:
         rule = profile.forced_tools
         can_force = rule == "yes" or (rule == "unless_reasoning" and not _reasons(fitted.settings, profile))
         if not (can_force and any(choice in ("required", tool.name) for tool in tools)):
-            _instruct(fitted, f"Begin by calling {'one of your tools' if choice == 'required' else choice}.")
+            wanted = "one of your tools" if choice == "required" else choice
+            _tell_in_turn(fitted, -1, after=f"\nBegin by calling {wanted}.")
             fitted.tool_choice = None
 
 
@@ -132,14 +141,17 @@ def _fit_schema(fitted: FittedRequest, given: Json) -> None:
     if (profile.schema_with_tools or not may_call) and not (is_forced and profile.schema_mode == "gemini"):
         fitted.output_schema, fitted.is_strict = schemas.for_answer(schema, profile.schema_mode)
         fitted.wants_json = profile.schema_mode == "json"
-    if not (fitted.output_schema and profile.sees_schema):
-        _instruct(fitted, ask_for_schema(schema, may_call))
-
-
-def ask_for_schema(schema: Json, may_call: bool) -> str:
-    """The instruction for a model that no schema mode shows the schema to."""
-    opening = "First call the tools that you need. Then give" if may_call else "Give"
-    return f"{opening} your final answer as only JSON that matches this schema: {encode_json(schema).decode()}"
+    if fitted.output_schema and profile.sees_schema:
+        return
+    spelled = encode_json(schema).decode()
+    if may_call and not profile.sees_schema:
+        # Told this in its instructions, a small model skips its tools and invents the JSON.
+        _tell_in_turn(
+            fitted, 0, before=f"(Later, your final answer must be JSON that matches this schema: {spelled})\n"
+        )
+    else:
+        ask = f"Give your final answer as only JSON that matches this schema: {spelled}"
+        fitted.instructions = f"{fitted.instructions}\n\n{ask}" if fitted.instructions else ask
 
 
 def _with_fitted_media(messages: Sequence[Message], model: str, profile: Profile) -> Iterator[Message]:

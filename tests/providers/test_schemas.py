@@ -127,6 +127,13 @@ def test_a_grammar_is_used_only_while_no_tool_may_be_called(server, name):
     assert all("Rounded upwards" in json.dumps(each.body["messages"]) for each in server.requests)
 
 
+def test_an_answer_in_words_is_held_to_the_schema_only_once_a_tool_has_run(server):
+    server.script("I could add them.", call("add", a=1, b=2), "It is 3.", '{"total": 3}')
+    assert Agent(server.model("ollama"), tools=[add], output_type=Sum).invoke("Go").output == Sum(total=3)
+    assert [has_format(each) for each in server.requests] == [False, False, False, True]
+    assert [each["role"] for each in server.requests[0].body["messages"]] == ["user"]
+
+
 def test_a_profile_can_be_corrected(server):
     server.script('{"total": 3}')
     model = server.provider().model("m", takes={"schema_with_tools": True, "sees_schema": True})
