@@ -36,7 +36,7 @@ PATCHES: dict[str, dict[str, Callable[..., Any] | None]] = {
     },
     "socket": {
         ": getaddrinfo": waits.look_up,
-        "socket: connect connect_ex send sendall": waits.write,
+        "socket: connect connect_ex send sendall sendfile": waits.write,
         "socket: recv recv_into recvfrom recvfrom_into accept": waits.read,
     },
     "ssl": {"SSLSocket: do_handshake send write": waits.write, "SSLSocket: read": waits.read},
@@ -49,6 +49,8 @@ PATCHES: dict[str, dict[str, Callable[..., Any] | None]] = {
     "subprocess": {"Popen: __init__": waits.start_process, "Popen: wait communicate": waits.wait_for_process},
     "os": {": system": waits.system},
     "multiprocessing.process": {"BaseProcess: join": waits.join_process},
+    "multiprocessing.connection": {"Connection: recv recv_bytes": waits.receive_from_process},
+    "concurrent.futures.process": {"ProcessPoolExecutor: __exit__": waits.leave_process_pool},
     "logging": {"Handler: handle": SHIELD},
     "psycopg": {
         "Connection: wait": waits.query(lambda connection, *_: connection),

@@ -246,6 +246,21 @@ def join_process(wait: Wait, original: Original, process: Any, /, timeout: float
         raise
 
 
+def leave_process_pool(wait: Wait, original: Original, pool: Any, kind: Any, /, *details: Any) -> Any:
+    """The pool ends here, so nobody else is waiting for its workers."""
+    if kind in (Interrupted, KeyboardInterrupt):
+        for worker in list((pool._processes or {}).values()):
+            if worker.is_alive():
+                kill_tree(worker.pid)
+    return original(pool, kind, *details)
+
+
+def receive_from_process(wait: Wait, original: Original, pipe: Any, /, *args: Any, **options: Any) -> Any:
+    """A `multiprocessing` pipe or queue. Its `poll` waits in a selector, so no message is cut in the middle."""
+    pipe.poll(None)
+    return original(pipe, *args, **options)
+
+
 def system(wait: Wait, original: Original, /, command: Any) -> int:
     code = subprocess.call(command, shell=True)
     return code if os.name == "nt" else -code if code < 0 else code << 8  # as a wait status

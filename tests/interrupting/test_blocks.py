@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import multiprocessing
 import queue
 import select
 import threading
@@ -37,6 +38,7 @@ WAITS = {
     "futures": lambda: list(futures.as_completed([futures.Future()])),
     "thread": lambda: in_thread(threading.Event().wait).join(),
     "token": lambda: CancellationToken().wait(),
+    "process queue": lambda: multiprocessing.Queue().get(),
     "select": lambda: select.select([], [], []),
     "asyncio": lambda: asyncio.run(asyncio.sleep(LONG)),
     "asyncio to_thread": lambda: asyncio.run(asyncio.to_thread(time.sleep, LONG)),

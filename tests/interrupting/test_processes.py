@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -67,6 +68,15 @@ def test_a_multiprocessing_child_that_is_joined():
     stop(process.join)
     process.join()
     assert process.exitcode == -signal.SIGKILL
+
+
+def test_a_process_pool_that_ends_with_the_block(pids):
+    def legacy():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(os.system, SCRIPTS["children"].format(pids.path)).result()
+
+    stop(legacy, pids.read)
+    assert pids.all_end()
 
 
 def test_nothing_starts_after_the_cancel_except_in_clean_up(tmp_path):

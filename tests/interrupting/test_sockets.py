@@ -76,6 +76,12 @@ def test_a_stalled_answer_over_tls_and_the_client_works_afterwards(tmp_path, lib
         assert server.requests[1].hung_up.wait(PATIENCE) and "Fine." in ask()
 
 
+def test_sending_a_file(listener, tmp_path):
+    with (tmp_path / "large").open("wb+") as file, socket.create_connection(listener.getsockname()) as sock:
+        file.truncate(1 << 28)
+        stop(lambda: sock.sendfile(file))
+
+
 def test_nothing_is_sent_after_the_cancel_and_an_idle_connection_is_kept():
     ours, theirs = socket.socketpair()
     with ours, theirs:
