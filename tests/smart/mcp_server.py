@@ -83,6 +83,12 @@ def book(day: str, table: Annotated[Table, Resolve(ask_for_table)]) -> str:
 
 
 @server.tool()
+async def book_mid_call(ctx: Context, day: str) -> str:
+    answer = await ctx.elicit(f"How many seats on {day}?", Table)
+    return f"Booked {answer.data.seats} on {day}."
+
+
+@server.tool()
 async def learn(ctx: Context, name: str) -> str:
     server.add_tool(lambda: "Learnt.", name=name)
     await ctx.notify_tools_changed()

@@ -143,8 +143,10 @@ def test_a_child_that_died_while_idle_fails_no_call(stdio):
     assert int(use(stdio, "process_id").text) != before
 
 
-def test_a_servers_question_pauses_the_run_until_an_answer_fits(mcp):
-    agent = Agent(ScriptedModel(call("book", day="Friday"), "Done."), tools=mcp.tools("book"))
+@pytest.mark.parametrize("name", ["book", "book_mid_call"])
+def test_a_servers_question_pauses_the_run_until_an_answer_fits(mcp, name):
+    process = use(mcp, "process_id").text
+    agent = Agent(ScriptedModel(call(name, day="Friday"), "Done."), tools=mcp.tools(name))
     result, asked = agent.invoke("Go"), []
     for answer in ("a few", "4"):
         (pending,) = result.pending
@@ -152,27 +154,53 @@ def test_a_servers_question_pauses_the_run_until_an_answer_fits(mcp):
         result = agent.resume(result.checkpoint, {pending.id: answer})
     assert asked[0] == "How many seats on Friday? (a whole number)"
     assert asked[1].startswith("That is not valid for seats.") and asked[1].endswith(asked[0])
-    assert results(result)[0].text == "Booked 4 on Friday."
+    assert results(result)[0].text == "Booked 4 on Friday." and use(mcp, "process_id").text == process
+
+
+def test_a_question_that_is_denied_ends_the_call(mcp):
+    agent = Agent(ScriptedModel(call("book", day="Friday"), "Done."), tools=mcp.tools("book"))
+    paused = agent.invoke("Go")
+    result = agent.resume(paused.checkpoint, {paused.pending[0].id: False})
+    assert result.status == "completed" and results(result)[0].is_error
+
+
+NEWEST_ONLY = """
+import json, sys
+cached = {"resultType": "complete", "ttlMs": 0, "cacheScope": "public"}
+answers = {
+    "server/discover": {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}, **cached},
+    "tools/list": {"tools": [{"name": "look"}], **cached},
+}
+for request in map(json.loads, sys.stdin):
+    found = answers.get(request["method"])
+    outcome = {"result": found} if found else {"error": {"code": -32601, "message": "Unknown."}}
+    print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **outcome}), flush=True)
+"""
+
+
+def test_a_child_that_speaks_only_the_newest_protocol():
+    with McpServer.stdio(sys.executable, "-c", NEWEST_ONLY) as server:
+        assert [each.name for each in server.tools()] == ["look"]
 
 
 def test_a_changed_list_of_tools_is_noticed(mcp):
     assert mcp.instructions == "Count carefully." and "whistle" not in [each.name for each in mcp.tools()]
     use(mcp, "learn", name="whistle")
-    assert eventually(lambda: "whistle" in [each.name for each in mcp.tools()])
     assert use(mcp, "whistle").text == "Learnt."
+
+
+def test_a_change_that_another_client_made_is_noticed(port):
+    with connect(port) as ours, connect(port) as theirs:
+        use(theirs, "learn", name="juggle")
+        assert eventually(lambda: "juggle" in [each.name for each in ours.tools()])
 
 
 def test_the_plugin_follows_the_servers_tools_and_brings_its_instructions(mcp, caplog):
     def hum() -> str:
         return "Ours."
 
-    def once_learnt(request):
-        assert eventually(lambda: {"sing", "hum"} <= {each.name for each in mcp.tools()})
-        return call("add", a=1, b=1)
-
     learn = say(calls=[("learn", {"name": "hum"}), ("learn", {"name": "sing"})])
-    steps = iter([lambda request: learn, once_learnt, lambda request: say(calls=[("sing", {}), ("hum", {})])])
-    model = ScriptedModel(lambda request: next(steps, lambda request: "Done.")(request))
+    model = ScriptedModel(learn, say(calls=[("sing", {}), ("hum", {})]), "Done.")
     plugin = mcp.plugin(needs_approval=lambda call: call.name == "sing")
     agent = Agent(model, instructions="Be brief.", tools=[hum], plugins=[plugin])
     paused = agent.invoke("Go")

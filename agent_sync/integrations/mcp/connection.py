@@ -12,11 +12,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import anyio
 from mcp import Client, ConnectionClosedError, MCPError, SessionNotFoundError, types
-from mcp.client import ClientSession, MCPMessage, NotificationFilter
+from mcp.client import ClientSession, MCPMessage, NotificationFilter, SendNext
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
 from agent_sync.cancellation.inbox import Inbox
@@ -30,12 +30,15 @@ from agent_sync.providers.call import Alarm
 T = TypeVar("T")
 Send = Callable[[Client], Coroutine[Any, Any, T]]
 Ask = Callable[[types.ElicitRequestFormParams], types.ElicitResult]
+Mode = Literal["legacy", "auto"]
+"""The protocol with a handshake, as it was until 2026-07-28, or the newest that the server speaks."""
 _Reply = types.ElicitResult | types.ErrorData
 
 UNSURE = "the call may or may not have taken effect"
 _GRACE_SECONDS = 1.0
 _REAPING_SECONDS = 5.0
 _LISTEN_AGAIN_SECONDS = 5.0
+_UNKNOWN_PROTOCOL = (types.UNSUPPORTED_PROTOCOL_VERSION, types.METHOD_NOT_FOUND, types.INVALID_REQUEST)
 _NOBODY = types.ErrorData(code=types.INVALID_REQUEST, message="Nobody can answer this question now.")
 _WHOSE = types.ErrorData(
     code=types.INVALID_REQUEST, message="The user cannot be asked while other calls are running. Call this tool alone."
@@ -101,7 +104,10 @@ _sender: ContextVar[_Request | None] = ContextVar("agent_sync_mcp_sender", defau
 class Connection:
     """Begins to connect when made. Once `_ended` is cancelled, no answer will come and it is not used again."""
 
-    def __init__(self, link: Link, connect_timeout: float | None, *, elicitation: bool) -> None:
+    def __init__(self, link: Link, connect_timeout: float | None, *, elicitation: bool, mode: Mode) -> None:
+        self.mode = mode
+        self.refused_handshake = False
+        """Whether the server speaks only the newer protocol, which has no handshake."""
         self.tools_may_differ = True
         """Whether the server's tools may have changed since they were last listed over this connection."""
         self._link, self._elicitation = link, elicitation
@@ -144,12 +150,16 @@ class Connection:
             is_cut = error.code == types.CONNECTION_CLOSED and error.message.startswith("SSE ")
             if not is_cut and not isinstance(error, ConnectionClosedError):
                 raise
-            self._is_expired = True
-            self._soon(self._retire)
+            self.retire()
         finally:
             with suppress(RuntimeError):  # the loop may have closed
                 answer.cancel()
         raise CutOffError(f"The MCP server {link.label} went away, so {UNSURE}.")
+
+    def retire(self) -> None:
+        """New requests get a new connection, and this one ends once those in flight have had their own answers."""
+        self._is_expired = True
+        self._soon(partial(self._loop.call_later, _GRACE_SECONDS, self._end_if_idle))
 
     def close(self) -> None:
         """Give the server a moment to leave in good order, and then see to it that it has gone."""
@@ -183,9 +193,10 @@ class Connection:
         with anyio.CancelScope() as scope:
             self._ended.on_cancellation_requested(partial(self._soon, scope.cancel))
             client = Client(
-                self._link.open(on_end=self._retire),
+                self._link.open(on_end=self.retire),
+                mode=self.mode,
                 validate_tool_results=False,  # a result that breaks its schema has still taken effect
-                middleware=[read_leniently, NotificationFilter(self._notice)],
+                middleware=[read_leniently, self._watch, NotificationFilter(self._notice)],
                 elicitation_callback=self._relay_question if self._elicitation else None,
                 elicitation_capabilities=types.ElicitationCapability(form=types.FormElicitationCapability()),
             )
@@ -208,12 +219,20 @@ class Connection:
             for reply in request.replies:
                 _settle(reply, _NOBODY)
             if self._is_expired:
-                self._retire()
+                self.retire()
 
-    def _retire(self) -> None:
-        """New requests get a new connection, and this one ends once those in flight have had their own answers."""
-        self._is_expired = True
-        self._loop.call_later(_GRACE_SECONDS, lambda: None if self._requests else self._ended.cancel())
+    def _end_if_idle(self) -> None:
+        if not self._requests:
+            self._ended.cancel()
+
+    async def _watch(self, message: MCPMessage[ClientSession], send: SendNext) -> dict[str, Any]:
+        try:
+            answer = await send(message)
+        except MCPError as error:
+            self.refused_handshake |= message.method == "initialize" and error.code in _UNKNOWN_PROTOCOL
+            raise
+        self.tools_may_differ |= message.method == "tools/call"  # not every server tells of what a tool has changed
+        return answer
 
     async def _relay_question(self, context: object, params: types.ElicitRequestParams) -> _Reply:
         # Over stdio, older servers do not say which call asks. A guess could put the question to the wrong user.
@@ -228,7 +247,6 @@ class Connection:
         return await reply
 
     def _notice(self, notification: MCPMessage[ClientSession]) -> MCPMessage[ClientSession]:
-        """A filter runs in order, so a change that a tool made is known by the time that its result is."""
         if notification.method == "notifications/tools/list_changed":
             self.tools_may_differ = True
         return notification

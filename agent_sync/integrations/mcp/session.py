@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from typing import TypeVar
 
 from mcp import Client, InputRequiredRoundsExceededError, MCPError, SessionNotFoundError, types
@@ -20,6 +19,7 @@ from agent_sync.integrations.mcp.connection import (
     Connection,
     CutOffError,
     McpError,
+    Mode,
     Send,
     Waiter,
     too_slow,
@@ -36,7 +36,11 @@ class Session:
 
     def __init__(self, new_link: Callable[[], Link], connect_timeout: float | None, *, elicitation: bool) -> None:
         check_seconds("connect_timeout", connect_timeout)
-        self.label = new_link().label
+        link = new_link()
+        self.label = link.label
+        # Many tools can ask a question only in the older protocol. To change over later would lose a child's memory.
+        self._mode: Mode = "legacy" if elicitation and link.is_child else "auto"
+        self._may_change_mode = elicitation
         self.instructions = ""
         self._new_link, self._connect_timeout, self._elicitation = new_link, connect_timeout, elicitation
         self._lock = threading.Lock()
@@ -62,8 +66,13 @@ class Session:
     def request(self, send: Send[T], waiter: Waiter, ask: Ask | None = None) -> Generator[None, None, T]:
         """One request, as steps of a tool. Raises `MCPError` with the server's own words, or `McpError`."""
         try:
-            with suppress(SessionNotFoundError):  # the server ran nothing, so it is safe to send again
-                return (yield from self._connection().request(send, waiter, ask))
+            connection = self._connection()
+            try:
+                return (yield from connection.request(send, waiter, ask))
+            except (MCPError, McpError) as error:
+                # A server that has forgotten the session ran nothing, so it is safe to send again.
+                if not isinstance(error, SessionNotFoundError) and not self._change_mode(connection, error):
+                    raise
             return (yield from self._connection().request(send, waiter, ask))
         except ValidationError:
             raise CutOffError(f"The answer of the MCP server {self.label} cannot be read, so {UNSURE}.") from None
@@ -92,13 +101,26 @@ class Session:
         with self._lock:
             self._close()
 
+    def _change_mode(self, connection: Connection, error: Exception) -> bool:
+        """Go over to the other protocol, once, if this one is refused or a tool could not ask its question in it."""
+        needs_other = connection.refused_handshake if connection.mode == "legacy" else "no back-channel" in str(error)
+        with self._lock:
+            if needs_other and (self._may_change_mode or connection.refused_handshake):
+                self._mode, self._may_change_mode = "auto" if connection.refused_handshake else "legacy", False
+            has_changed = needs_other and self._mode != connection.mode
+        if has_changed:
+            connection.retire()
+        return has_changed
+
     def _connection(self) -> Connection:
         with self._lock:
             if not self._close.alive:
                 raise McpError(f"The MCP server {self.label} has been closed.")
             if not self._connections or not self._connections[-1].is_usable:
                 # One that was lost ends its own processes, but `close` must still be able to wait for that.
-                fresh = Connection(self._new_link(), self._connect_timeout, elicitation=self._elicitation)
+                fresh = Connection(
+                    self._new_link(), self._connect_timeout, elicitation=self._elicitation, mode=self._mode
+                )
                 self._connections[:] = [*self._connections[-1:], fresh]
             return self._connections[-1]
 

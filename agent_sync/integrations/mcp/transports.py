@@ -40,6 +40,8 @@ class Link(Protocol):
     """Names the server in errors, and holds no key."""
     hint: str
     """Where to look if connecting failed."""
+    is_child: bool
+    """Whether each connection starts a new server, which knows nothing of the last."""
     has_refused: bool
     """Whether every HTTP error so far has been a refusal. After one of 500 or more, a call may have run."""
 
@@ -74,6 +76,7 @@ class StdioLink:
     """A child process."""
 
     hint = "run the command by hand, or read its standard error"
+    is_child = True
     has_refused = True
 
     def __init__(self, argv: list[str], env: dict[str, str], cwd: str | None) -> None:
@@ -106,6 +109,7 @@ class HttpLink:
     """A streamable HTTP endpoint."""
 
     hint = "check that it is running, and its URL"
+    is_child = False
     has_refused = True
 
     def __init__(self, url: str, headers: dict[str, str]) -> None:
