@@ -87,8 +87,10 @@ class RunResult(Generic[OutputT]):
         """The message with which the run completed. A plugin may have committed others after it."""
         if self.status != "completed" or self.empty_answer:
             return None
-        answers = (message for message in reversed(self.new_messages) if message.role == "assistant")
-        return next((message for message in answers if self.answer_id in (None, message.id)), None)
+        for message in reversed(self.new_messages):
+            if message.role == "assistant" and self.answer_id in (None, message.id):
+                return message
+        return None
 
     @property
     def content(self) -> str:

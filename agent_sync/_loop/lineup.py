@@ -47,6 +47,10 @@ class Lineup:
         self._added_tools += tools
         return tools
 
+    def forget_added(self) -> None:
+        """Drop the added plugins, once the run is over."""
+        self._added.clear()
+
     def hand_over(self, agent: LoopConfig, leaving: Setup) -> tuple[Setup | None, list[Tool]]:
         """Make `agent` the holder. Returns the setup that it left, if it has held the run before, and its tools."""
         self._left[self.holder], self.holder = leaving, agent

@@ -102,6 +102,8 @@ class RunState(Run):
         self.job_budget: Budget | None = None  # shared by the rows of a `map`
         self._own_budgets: tuple[Budget, ...] = (self.budget,)
         self._limits = DEFAULT_LIMITS
+        self.budgets: tuple[Budget, ...] = (self.budget, *(self.parent.budgets if self.parent else ()))
+        """All that this run spends from: a handoff target's, its own, and its ancestors', the outermost last."""
 
         # The transcript.
         self.call_ids = CallIds()
@@ -144,9 +146,9 @@ class RunState(Run):
 
     @property
     def model(self) -> Model:
-        if is_function(self._model):
+        if (model := self.known_model) is None:
             raise RuntimeError("run.model is not known until the agent's model function has returned.")
-        return self._model
+        return model
 
     @model.setter
     def model(self, model: Model | str) -> None:
@@ -155,7 +157,7 @@ class RunState(Run):
     @property
     def known_model(self) -> Model | None:
         """None if the function that chooses it has not returned."""
-        return None if is_function(self._model) else self._model
+        return None if callable(self._model) and is_function(self._model) else self._model
 
     @property
     def instructions(self) -> str | None:
@@ -195,7 +197,8 @@ class RunState(Run):
         agent = self.agent
         self._model = agent.model_for(self)
         self.instructions = self._value_of(agent.instructions)
-        self.limits = self._value_of(agent.limits)
+        if agent.limits is not DEFAULT_LIMITS:
+            self.limits = self._value_of(agent.limits)
 
     def start_plugins(self) -> None:
         """Call `session_start` on each plugin that has not had it. One that is added meanwhile comes last."""
@@ -239,15 +242,18 @@ class RunState(Run):
         self._use_lineup()
 
     def _value_of(self, option: Any) -> Any:
-        return option(self) if is_function(option) else option
+        return option(self) if callable(option) else option
 
     def _use_lineup(self) -> None:
         self.hooks = Hooks(self._lineup.plugins())
         if self._may_start_plugins:
             self.start_plugins()
 
-    def each_hook(self, name: str) -> Iterator[Callable[..., Any]]:
+    def each_hook(self, name: str) -> Iterable[Callable[..., Any]]:
         """The overrides of a hook, and then those of any plugin that one of them has added."""
+        return self.hooks[name] and self._with_latecomers(name)
+
+    def _with_latecomers(self, name: str) -> Iterator[Callable[..., Any]]:
         hooks = self.hooks
         seen = hooks[name]
         yield from seen
@@ -265,7 +271,8 @@ class RunState(Run):
     def release(self) -> None:
         """Let go of whatever may refer back to the run, which would then wait for the collector."""
         self.hooks, self.scope, self.on_resume = _NO_HOOKS, None, None
-        self.callbacks, self._started, self._lineup = [], [], Lineup(self.agent)
+        self.callbacks, self._started = [], []
+        self._lineup.forget_added()
 
     # Budgets
 
@@ -277,19 +284,9 @@ class RunState(Run):
     def is_last_turn(self) -> bool:
         return self.last_turn_limit() is not None
 
-    def budgets(self) -> Iterator[tuple[RunState, Budget]]:
-        """All that this run spends from, with their owners: its own, a handoff target's, its job's, its ancestors'."""
-        run: RunState | None = self
-        while run:
-            for budget in reversed(run._own_budgets):
-                yield run, budget
-            if run.job_budget:
-                yield run, run.job_budget
-            run = run.parent
-
     def spend(self, charge: Charge) -> None:
         """Count one model call."""
-        for _, budget in self.budgets():
+        for budget in self.budgets:
             budget.spend(charge)
 
     def count_turn(self) -> None:
@@ -301,11 +298,11 @@ class RunState(Run):
         return all(map(Budget.has_turns, self._own_budgets))
 
     def has_tool_calls(self) -> bool:
-        return all(budget.has_tool_calls() for _, budget in self.budgets())
+        return all(map(Budget.has_tool_calls, self.budgets))
 
     def claim_tool_call(self) -> bool:
         """Count a tool call, if every budget has one left."""
-        budgets = [budget for _, budget in self.budgets()]
+        budgets = self.budgets
         with budgets[-1].lock:  # the outermost run's, which parallel children share
             if has_room := all(map(Budget.has_tool_calls, budgets)):
                 for budget in budgets:
@@ -330,6 +327,7 @@ class RunState(Run):
 
     def _use_budgets(self, *targets: Budget) -> None:
         self._own_budgets = (self.budget, *targets)
+        self.budgets = (*targets, self.budget, *(self.parent.budgets if self.parent else ()))
         self._limits = tighter(self.budget.limits, targets[0].limits) if targets else self.budget.limits
 
     # The transcript
@@ -374,7 +372,7 @@ class RunState(Run):
         """Pass messages through hooks. Any of them may cut between a call and its result, which is repaired."""
         changed = messages
         for name in hook_names:
-            for hook in self.each_hook(name) if self.hooks[name] else ():
+            for hook in self.each_hook(name):
                 if (answer := self.ask(hook, (list, tuple), list(changed))) is not None:
                     changed = self.call(read_messages, answer, f"{name}()")
                 self.token.raise_if_cancelled()
@@ -478,7 +476,7 @@ class RunState(Run):
 
     def first_denial(self, hook_name: str, subject: Sequence[Any]) -> Deny | None:
         """What the guardrails say to `check_prompt` or `check_output`."""
-        for hook in self.each_hook(hook_name) if self.hooks[hook_name] else ():
+        for hook in self.each_hook(hook_name):
             denial: Deny | None = self.ask(hook, (Deny,), subject)
             self.token.raise_if_cancelled()
             if denial:
@@ -499,12 +497,19 @@ class RunState(Run):
         # A slow flag is left to the poller, except where a tool would act on an old reading.
         if self.token.poll(slow_flags=stage == "tools", propagate=self.propagate):
             self.token.raise_if_cancelled()
-        for owner, budget in self.budgets() if budgets else ():
-            # A background run can outlive its parent, whose time then no longer counts.
-            if (limit := self.call(budget.exhausted)) and not (limit == "max_seconds" and owner.result):
-                owner.stop("limited", limit=limit)
-                self.token.cancel("limited")
-                self.token.raise_if_cancelled()
+        for budget in self.budgets if budgets else ():
+            if budget.limits is not DEFAULT_LIMITS and (limit := self.call(budget.exhausted)):
+                self._meet_limit(budget, limit)
+
+    def _meet_limit(self, budget: Budget, limit: str) -> None:
+        """Stop the run whose budget it is, and with it all runs inside."""
+        owner = self
+        while owner.parent and budget in owner.parent.budgets:
+            owner = owner.parent
+        if not (limit == "max_seconds" and owner.result):  # a background run can outlive its parent's clock
+            owner.stop("limited", limit=limit)
+            self.token.cancel("limited")
+            self.token.raise_if_cancelled()
 
     @property
     def outcome(self) -> tuple[Status, dict[str, Any]]:

@@ -7,6 +7,7 @@ from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from math import inf
+from operator import attrgetter
 from threading import get_ident
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -41,6 +42,7 @@ INTERRUPTED = "Outcome unknown: the tool was interrupted, and may or may not hav
 WITHHELD = "The tool ran, but its output was withheld."
 _PARTLY_DONE = "Part of its work may have taken effect."
 _LONGEST_ECHO = 200
+_NAME = attrgetter("name")
 
 
 def is_enabled(run: RunState, tool: Tool) -> bool:
@@ -49,9 +51,7 @@ def is_enabled(run: RunState, tool: Tool) -> bool:
 
 
 class ToolRun:
-    """One call: it is admitted, executed and collected. `result` always holds what is true if the run ends now."""
-
-    result: ToolResultMessage
+    """One call: it is admitted, executed and collected."""
 
     def __init__(self, run: RunState, call: ToolCall, resumed: PausedCall | None) -> None:
         self.run, self.call, self.resumed = run, call, resumed
@@ -68,7 +68,15 @@ class ToolRun:
         self._arguments: dict[str, Any] = {}
         self._output: ToolResultMessage | None = None  # what the tool gave, before `after_tool_call` has passed it
         self._failures: list[BaseException] = []
+        self._standing: tuple[ResultStatus, str] | ToolResultMessage
         self.mark_stopped()
+
+    @property
+    def result(self) -> ToolResultMessage:
+        """What is true if the run ends now. The message is made only when it is needed, as most marks never are."""
+        if isinstance(self._standing, tuple):
+            self._standing = ToolResultMessage.error(self.call, self._standing[1], self._standing[0])
+        return self._standing
 
     @property
     def is_waiting(self) -> bool:
@@ -84,7 +92,7 @@ class ToolRun:
         """Make `result` an error that says where the call stands."""
         if self.has_begun and status in ("not_run", "denied"):  # it ran as far as a question before the pause
             status, text = "denied" if status == "denied" else "unknown", f"{text}\nThe tool had begun. {_PARTLY_DONE}"
-        self.result = ToolResultMessage.error(self.call, text, status)
+        self._standing = status, text
 
     def mark_stopped(self) -> None:
         if self.has_begun:
@@ -128,7 +136,7 @@ class ToolRun:
         if self.resumed is None:  # otherwise it was counted, and found among the offered tools, before the pause
             if not run.claim_tool_call():
                 raise ToolError("The tool did not run, because the limit on tool calls was reached.")
-            if not any(each.name == call.name for each in offered):
+            if call.name not in map(_NAME, offered):
                 raise ToolError(f"There is no tool {call.name!r}. The tools are: {', '.join(t.name for t in offered)}.")
         if tool is None or not is_enabled(run, tool):
             raise ToolError(f"The tool did not run, because {call.name!r} is not available now.")
@@ -146,7 +154,7 @@ class ToolRun:
     def _judge(self, tool: Tool) -> Deny | Pause | None:
         """Any denial wins, so that nobody is asked about a call that is refused anyway. Nobody is asked twice."""
         run, call, pause = self.run, self.call, None
-        for hook in run.each_hook("before_tool_call") if run.hooks["before_tool_call"] else ():
+        for hook in run.each_hook("before_tool_call"):
             shown = call.replace(arguments=with_numbers_read(call.arguments, self._arguments))
             verdict: Deny | Pause | None = run.ask(hook, (Deny, Pause), shown)
             if isinstance(verdict, Deny):
@@ -260,7 +268,7 @@ class ToolRun:
         if failures:
             return
         try:
-            for hook in run.each_hook("after_tool_call") if run.hooks["after_tool_call"] else ():
+            for hook in run.each_hook("after_tool_call"):
                 changed = run.ask(hook, (ToolResultMessage, str), call, output)
                 if isinstance(changed, str):
                     output = output.replace(text=changed)
@@ -268,7 +276,7 @@ class ToolRun:
                     output = changed.replace(tool_call_id=call.id, tool_name=call.name, status=output.status)
         except AbortError:
             return
-        self.result = output
+        self._standing = output
 
 
 def _interruptibly(steps: Generator[None, None, Any], scope: ToolScope) -> Generator[None, None, Any]:

@@ -131,8 +131,9 @@ def _take_turn(run: RunState) -> Generator[None, None, Outcome]:
     yield
     _check_soft_stop(run)
     run.check("before_agent")
-    yield from _before_model(run)
-    _check_soft_stop(run)
+    if run.hooks["before_model"]:
+        yield from _before_model(run)
+        _check_soft_stop(run)
     run.count_turn()
     request, limit = _prepare_request(run)
 
@@ -184,7 +185,7 @@ def _resume_turn(run: RunState) -> Generator[None, None, Outcome]:
 
 
 def _before_model(run: RunState) -> Steps:
-    for hook in run.each_hook("before_model") if run.hooks["before_model"] else ():
+    for hook in run.each_hook("before_model"):
         if isinstance(steps := run.call(hook, run), Generator):
             with closing(steps):
                 while run.call(next, steps, _DONE) is not _DONE:
@@ -196,12 +197,12 @@ def _prepare_request(run: RunState) -> tuple[ModelRequest, str | None]:
     run.repair_transcript()
     messages = run.transform(run.messages, "select_context", "transform_context", "convert_to_llm")
     messages = outgoing(messages, run.limits.max_tool_result_chars) + run.feedback
-    tools = tuple(tool for tool in run.tools if is_enabled(run, tool))
+    tools = tuple([tool for tool in run.tools if tool.enabled is True or is_enabled(run, tool)])
     limit = run.last_turn_limit() if tools else None
     request = ModelRequest(messages, run.instructions, tools, allow_tools=not limit and run.tool_choice != "none")
     if run.tool_choice not in (None, "none"):
         request.tool_choice = run.tool_choice
-    for hook in run.each_hook("prepare_request") if run.hooks["prepare_request"] else ():
+    for hook in run.each_hook("prepare_request"):
         if (changed := run.ask(hook, (ModelRequest,), request)) is not None:
             sendable = request.messages
             if changed.messages is not sendable:
@@ -228,7 +229,7 @@ def _call_model(
     With the answer comes the text that was shown before withholding began, or None if nothing was withheld.
     """
     model = run.model
-    if any(budget.limits.max_cost is not None for _, budget in run.budgets()):
+    if any(budget.limits.max_cost for budget in run.budgets):
         run.call(require_price, model)
     run.stage = "agent"
     run.open_message("assistant")

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Any
 
-from agent_sync.messages import AssistantMessage, Message, ResultStatus, ToolCall, ToolResultMessage
+from agent_sync.messages import AssistantMessage, Message, ResultStatus, ToolCall, ToolResultMessage, UserMessage
 
 OUTCOME_UNKNOWN = "Outcome unknown: no result was recorded for this call, so it may or may not have taken effect."
 NO_OUTPUT = "(no output)"
@@ -26,6 +26,7 @@ _ABANDONED: dict[ResultStatus, dict[str, str]] = {
     },
 }
 _AMENDED = "(The user changed this call's arguments when approving it. It ran as it is now shown.)\n"
+_SPOKEN = frozenset([UserMessage, AssistantMessage])
 
 
 class CallIds:
@@ -61,7 +62,10 @@ def repair(messages: Iterable[Message], ids: CallIds | None = None, *, abandon: 
     places: dict[int, ToolCall] = {}
     waiting: dict[str, deque[int]] = {}
     for message in messages:
-        if message.role == "tool":
+        # Comparing types is several times faster than reading a model's field, and most messages are plain.
+        if type(message) is UserMessage or (type(message) is AssistantMessage and not message.tool_calls):
+            repaired.append(message)
+        elif message.role == "tool":
             if queue := waiting.get(message.tool_call_id):
                 place = queue[0] if message.status in PLACEHOLDERS else queue.popleft()  # the real result may follow
                 call_id = places[place].id
@@ -101,7 +105,9 @@ def outgoing(messages: Iterable[Message], max_result_chars: int | None = None) -
     sent: list[Message] = []
     for message in messages:
         text = message.text
-        if message.role == "tool":
+        if type(message) in _SPOKEN and text and not text.isspace():
+            pass
+        elif message.role == "tool":
             if max_result_chars is not None and len(text) > max_result_chars:
                 shown = f"the first {max_result_chars} of {len(text)} characters"
                 marker = f"\n[Cut: showing {shown} of result {message.tool_call_id}.]"
