@@ -57,7 +57,7 @@ def test_cancelling_the_task_hangs_up(server, consume):
 
 def test_an_interrupt_at_any_call_of_start_leaves_no_run_or_thread():
     python("""
-import itertools, sys, threading
+import itertools, sys
 from agent_sync.cancellation import workers
 workers.IDLE_SECONDS = 0.05
 sys.unraisablehook = lambda dropped: None  # Python drops an interrupt that lands in a finalizer
@@ -82,5 +82,5 @@ for owner in (lambda: agent, lambda: Conversation(agent)):
         stream.close()
         if next(calls) <= nth:
             break
-    assert nth > 10 and eventually(lambda: threading.active_count() == 1 and not parent._listeners)
+    assert nth > 10 and eventually(lambda: len(sys._current_frames()) == 1 and not parent._listeners)
 """)
