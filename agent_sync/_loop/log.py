@@ -134,6 +134,7 @@ class LocalLog(RunLog):
         super().__init__(run.id, run.propagate)
         self._run = run
         self.readers = Readers(run.cancel)
+        self.unclaimed_steps = threading.Lock()  # held for good by the thread that steps a started run
 
     def cancel(self, reason: str) -> None:
         self._run.cancel(reason)

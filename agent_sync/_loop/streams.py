@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from contextlib import closing
+from functools import partial
 from math import inf
 from time import monotonic
 from types import TracebackType
@@ -434,19 +435,28 @@ def start(run: RunState) -> EventStream[Any]:
 
 def run_on_worker(run: RunState, log: LocalLog) -> None:
     """Take all the steps of a run whose events go to `log`."""
-
-    def work() -> None:
-        log.writer = threading.get_ident()
-        result = finish(run, drive(run))
-        if log.result is None:
-            log.append(AgentEnd(result))
-        log.writer = run.outbox = None
-        log.readers.stop_waiting()
-        if run.interruption is not None:  # there is no caller on this thread to raise it to
-            logger.error("A background run was interrupted", exc_info=run.interruption)
-
     try:
-        spawn(work)
-    except BaseException:  # after Ctrl-C the worker may be running, with nobody to stop it
-        run.cancel("interrupted")
+        spawn(partial(_take_steps, run, log))
+    except BaseException:
+        give_up_start(run, log)
         raise
+
+
+def give_up_start(run: RunState, log: LocalLog) -> None:
+    """End a run whose caller gets no handle on it. After a Ctrl-C, its worker may or may not have begun."""
+    run.cancel("interrupted")
+    log.before_waiting = None
+    _take_steps(run, log)
+
+
+def _take_steps(run: RunState, log: LocalLog) -> None:
+    if not log.unclaimed_steps.acquire(False):
+        return
+    log.writer = threading.get_ident()
+    result = finish(run, drive(run))
+    if log.result is None:
+        log.append(AgentEnd(result))
+    log.writer = run.outbox = None
+    log.readers.stop_waiting()
+    if run.interruption is not None:  # there is no caller on this thread to raise it to
+        logger.error("A background run was interrupted", exc_info=run.interruption)

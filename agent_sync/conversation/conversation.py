@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from agent_sync._loop.driver import RunOptions
 from agent_sync._loop.state import RunState
-from agent_sync._loop.streams import EventStream, LogStream
+from agent_sync._loop.streams import EventStream, LogStream, give_up_start
 from agent_sync.agent import Agent, History
 from agent_sync.checks import check_function, check_seconds, check_text
 from agent_sync.conversation.follower import StoredLog, stop_run
@@ -439,7 +439,13 @@ class Conversation(Generic[OutputT]):
             return self._take(request, options).stream()
 
     def _start(self, request: Request, options: RunOptions) -> EventStream[OutputT]:
-        return self._take(request, options).start()
+        before = self._live
+        try:
+            return self._take(request, options).start()
+        except BaseException:  # Ctrl-C, or no thread to be had: the conversation must not stay busy
+            if (live := self._live) and live is not before and live.is_of_this_thread and not live.lease.has_ended:
+                give_up_start(live.run, live.log)
+            raise
 
 
 def _live_here(run_id: str) -> LiveRun | None:

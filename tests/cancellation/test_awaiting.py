@@ -69,15 +69,16 @@ agent, parent = Agent(ScriptedModel(lambda request: say("Hel", end="stall"))), C
 for owner in (lambda: agent, lambda: Conversation(agent)):
     owner().start("Warm").close()
     for nth in itertools.count():
-        calls, start = itertools.count(), owner().start
+        calls, chat = itertools.count(), owner()
         def interrupt(frame, event, argument):
             if event == "call" and next(calls) == nth:
                 raise KeyboardInterrupt
         try:
             sys.setprofile(interrupt)
-            stream = start("Go", cancellation_token=parent, timeout=60)
+            stream = chat.start("Go", cancellation_token=parent, timeout=60)
             sys.setprofile(None)
         except KeyboardInterrupt:
+            assert eventually(lambda: not getattr(chat, "is_running", False))
             continue
         stream.close()
         if next(calls) <= nth:
