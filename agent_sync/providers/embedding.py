@@ -21,7 +21,7 @@ from agent_sync.providers.estimate import estimate_text
 from agent_sync.providers.exchange import Endpoint, Exchange
 from agent_sync.providers.faults import stream_error
 from agent_sync.providers.model import CallStatus, real_models
-from agent_sync.providers.wire import Json, WireFormat, present
+from agent_sync.providers.wire import Decoder, Json, present
 from agent_sync.transport.retry import Retry
 
 Vector = list[float]
@@ -120,7 +120,7 @@ class _Vectors(Chunk):
     vectors: list[Vector]
 
 
-class _Format(WireFormat):
+class _Format(Decoder):
     """One vendor's embedding call. It does no I/O."""
 
     api = "embeddings"
@@ -146,11 +146,6 @@ class _Format(WireFormat):
     @abstractmethod
     def vectors(self, answer: Any) -> list[Any]:
         """The answer's vectors, in the order of the texts."""
-
-    def path(self, *chat: Any) -> str:
-        raise TypeError("An embedding model cannot chat.")
-
-    encode = path  # type: ignore[assignment]
 
     def decode_stream(self, body: Iterator[bytes]) -> Iterator[Chunk]:
         raise ValueError("it is not JSON")

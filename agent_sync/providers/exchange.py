@@ -21,7 +21,7 @@ from agent_sync.providers.address import BaseUrl
 from agent_sync.providers.faults import MAX_ERROR_BYTES, Advice, http_error, redact
 from agent_sync.providers.gate import StatedLimits, Ticket
 from agent_sync.providers.model import CallStatus
-from agent_sync.providers.wire import ANSWER_IS_WHOLE, Auth, WireFormat
+from agent_sync.providers.wire import ANSWER_IS_WHOLE, Auth, Decoder
 from agent_sync.transport.client import NETWORK_ERRORS, Client, drain, read_body
 from agent_sync.transport.line import Line
 from agent_sync.transport.watchdog import Watchdog, is_empty
@@ -68,7 +68,7 @@ class Exchange:
     """One request and its response."""
 
     def __init__(
-        self, endpoint: Endpoint, wire: WireFormat, url: str, body: bytes, ticket: Ticket, status: CallStatus
+        self, endpoint: Endpoint, wire: Decoder, url: str, body: bytes, ticket: Ticket, status: CallStatus
     ) -> None:
         self._endpoint, self._wire, self._url, self._body = endpoint, wire, url, body
         self._ticket, self._token, self._status = ticket, ticket.token, status

@@ -136,25 +136,13 @@ class Paused(Chunk):
         self.wire, self.finish = wire, finish
 
 
-class WireFormat(ABC):
-    """Turns a request into a body, and a body into chunks."""
+class Decoder(ABC):
+    """Turns a body into chunks, which is all that an `Exchange` needs of a format."""
 
     api: str
     retry_statuses: Container[int] = RETRY_STATUSES
     streams_json = False
     """Whether a stream is lines of JSON, and so begins as an unstreamed answer does."""
-
-    def check(self, settings: ModelSettings, profile: Profile) -> None:
-        """Raise `ValueError` for a setting that the format itself cannot honour."""
-        return
-
-    @abstractmethod
-    def path(self, model: str, stream: bool) -> str:
-        """What follows the base URL."""
-
-    @abstractmethod
-    def encode(self, request: FittedRequest) -> Json:
-        """The JSON body. Any `replay` that is left in the messages is valid for this model."""
 
     @abstractmethod
     def decode_stream(self, body: Iterator[bytes]) -> Iterator[Chunk]:
@@ -175,6 +163,22 @@ class WireFormat(ABC):
         except _MALFORMED as error:
             cause = f"{type(error).__name__}: {str(error)[:100]}"
             raise BrokenStreamError(f"The answer is not in the {self.api} format ({cause}); check base_url.") from None
+
+
+class WireFormat(Decoder):
+    """A chat model's format, which also turns a request into a body."""
+
+    def check(self, settings: ModelSettings, profile: Profile) -> None:
+        """Raise `ValueError` for a setting that the format itself cannot honour."""
+        return
+
+    @abstractmethod
+    def path(self, model: str, stream: bool) -> str:
+        """What follows the base URL."""
+
+    @abstractmethod
+    def encode(self, request: FittedRequest) -> Json:
+        """The JSON body. Any `replay` that is left in the messages is valid for this model."""
 
 
 def present(**fields: Any) -> Json:

@@ -122,10 +122,10 @@ class Folder:
         if kind == ".pdf":
             title, text = _read_pdf(file, token)
         elif kind in (".html", ".htm"):
-            title, text = _read_html(file)
+            title, text = _read_html(file.read_bytes(), self._encoding)
         else:
-            title, text = "", _read_text(file, self._encoding)
-        text = unicodedata.normalize("NFC", "\n".join(text.splitlines()))
+            title, text = "", _decode(file.read_bytes(), self._encoding)
+        text = _tidy(text)
         if is_markdown and not title and (heading := re.search(r"^# +(.+)", text[:PASSAGE_CHARS], re.MULTILINE)):
             title = heading[1]
         passages = (MarkdownSplitter if is_markdown else TextSplitter)(PASSAGE_CHARS).chunks(text)
@@ -133,11 +133,17 @@ class Folder:
         return Document(id, tuple(passages), " ".join(title.split()) or Path(id).stem, url)
 
 
-def _read_text(file: Path, encoding: str) -> str:
+def _tidy(text: str) -> str:
+    """Without the differences that come only from how a file was saved."""
+    return unicodedata.normalize("NFC", "\n".join(map(str.rstrip, text.replace("\xa0", " ").splitlines())))
+
+
+def _decode(data: bytes, encoding: str) -> str:
+    """As a browser does, so a byte-order mark wins over `encoding`. Nothing is guessed."""
     import webencodings
 
     try:
-        text: str = webencodings.decode(file.read_bytes(), encoding, errors="strict")[0]
+        text: str = webencodings.decode(data, encoding, errors="strict")[0]
     except UnicodeDecodeError:
         raise ValueError(f"it is not {encoding} text; save it as UTF-8, or pass its encoding=") from None
     if "\0" in text:
@@ -145,12 +151,14 @@ def _read_text(file: Path, encoding: str) -> str:
     return text
 
 
-def _read_html(file: Path) -> tuple[str, str]:
+def _read_html(data: bytes, encoding: str) -> tuple[str, str]:
     """The title, and the page as Markdown, which keeps its headings and tables."""
     from bs4 import BeautifulSoup
+    from bs4.dammit import EncodingDetector
     from markdownify import MarkdownConverter
 
-    page = BeautifulSoup(file.read_bytes(), "html.parser")
+    declared = EncodingDetector.find_declared_encoding(data, is_html=True)
+    page = BeautifulSoup(_tidy(_decode(data, declared or encoding)), "html.parser")
     title = page.title.get_text() if page.title else ""
     for element in page.select("title, script, style, template, nav, [hidden]"):
         element.extract()

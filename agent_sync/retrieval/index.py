@@ -122,7 +122,7 @@ class Index(ABC):
             prefix: A document's id is this and the file's path in the folder. Give each folder of a scope its own.
             url: The address at which the folder is served. A document's `url` is its path under this.
             meta: It is given to every document.
-            encoding: That of text and Markdown files with no byte-order mark.
+            encoding: That of files that give none by a byte-order mark or a `<meta>` tag.
             prune: Whether to delete the scope's documents whose ids begin with `prefix` and that have no file.
             on_progress: It is called after each file.
 

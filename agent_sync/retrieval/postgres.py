@@ -29,6 +29,7 @@ CREATE TABLE {t}texts (
 _VECTORS = """
 CREATE TABLE {t}vectors (scope BIGINT, number BIGINT, vector vector NOT NULL, PRIMARY KEY (scope, number))"""
 _RANGE = "scope = ? AND number BETWEEN ? AND ?"
+_TYPES: dict[type, str] = {int: "bigint", str: "text", bytes: "bytea"}
 _MOST_IDLE = 4
 
 # A transaction, which is committed unless its block raises. It gives a driver's connection, and whether the
@@ -139,7 +140,12 @@ class _PostgresTables(Tables):
         return [tuple(bytes(value) if type(value) is memoryview else value for value in row) for row in rows]
 
     def query_many(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
-        self._cursor.executemany(self._sql(sql), list(rows))
+        rows, values = list(rows), re.search(r"VALUES \([?, ]+\)", sql)
+        if values and rows:  # one statement with an array for each column is several times faster
+            arrays = ", ".join(f"CAST(? AS {_TYPES[type(value)]}[])" for value in rows[0])
+            self.query(sql.replace(values[0], f"SELECT * FROM unnest({arrays})"), *map(list, zip(*rows, strict=True)))
+        else:
+            self._cursor.executemany(self._sql(sql), rows)
 
     def insert_texts(self, scope: Scope, rows: Sequence[Text]) -> None:
         self.query_many("INSERT INTO {t}texts VALUES (?, ?, ?, ?)", ((scope.id, *row[:3]) for row in rows))

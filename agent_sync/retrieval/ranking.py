@@ -28,7 +28,7 @@ _MEANING_WEIGHT = 0.8  # below 1, so that the only passage with an order number 
 
 _MOST_TERMS = 64
 _SCORED_WHOLE = 1000  # with more matches than this, a shortlist is made first
-_SHORTLIST = 200
+_SHORTLIST = 50
 _COMMON_TERM = 2000
 _POSTINGS_BUDGET = 30_000
 
@@ -86,7 +86,7 @@ def rank(
     terms = [_Term(each, passages, frequencies) for each in rarest]
     candidates = _candidates(terms, k, allowed)
     if similarities:
-        candidates.update(similarities.best(max(k, _SHORTLIST)))
+        candidates.update(similarities.best(2 * max(k, _SHORTLIST)))
     numbers = sorted(candidates)
     scores = _score_words(terms, numbers)
     if similarities:
@@ -141,7 +141,7 @@ def _score_words(terms: Sequence[_Term], candidates: Sequence[int]) -> list[floa
 
 def _candidates(terms: Sequence[_Term], k: int, allowed: set[int] | None) -> set[int]:
     """The passages that are worth scoring in full: all matches, or the best by their own words and those near them."""
-    wanted = max(_SHORTLIST, 2 * k)
+    wanted = max(_SHORTLIST, 4 * k)
     scores, unread = _read_rare_terms(terms, k, allowed)
     if len(scores) <= _SCORED_WHOLE and not unread:
         return set(scores)

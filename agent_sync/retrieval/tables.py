@@ -173,9 +173,12 @@ class Tables(ABC):
 
     def entries(self, scope: Scope, allowed: set[int] | None = None, limit: int | None = None) -> list[Entry]:
         """The newest first."""
-        sql = "SELECT number, length, digest FROM {t}documents WHERE scope = ? ORDER BY number DESC LIMIT ?"
-        rows = self.query(sql, scope.id, limit if limit and allowed is None else sys.maxsize)
-        return [Entry._make(row) for row in rows if allowed is None or row[0] in allowed][:limit]
+        sql = "SELECT number, length, digest FROM {t}documents WHERE scope = ?"
+        if allowed is None:
+            rows = self.query(sql + " ORDER BY number DESC LIMIT ?", scope.id, limit or sys.maxsize)
+        else:
+            rows = [row for some in _sql_lists(allowed) for row in self.query(f"{sql} AND number IN {some}", scope.id)]
+        return sorted(map(Entry._make, rows), reverse=True)[:limit]
 
     def read(self, scope: Scope, entries: Sequence[Entry]) -> list[Document]:
         ranges = [range(entry.number, entry.number + entry.length + 1) for entry in entries]

@@ -63,8 +63,11 @@ def test_each_kind_of_file_is_read(index, write):
         ("a.md", MARKDOWN, unicodedata.normalize("NFD", MARKDOWN)),
         ("a.html", PAGE.format("utf-8"), PAGE.format("windows-1252").encode("cp1252")),
         ("a.html", PAGE.format("utf-8"), PAGE.format("utf-8").replace("\n", "\r\n").encode("utf-16")),
+        ("a.html", PAGE.format("utf-8"), PAGE.format("utf-8").replace("\n", " \r")),
+        ("a.html", "\ufeff<p>Café Müller 👩\u200d🔧 ✅", "<p>Café Müller 👩\u200d🔧 ✅"),
+        ("a.txt", MARKDOWN, MARKDOWN.replace(" ", "\xa0").replace("\n", " \n")),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_file_as_people_save_it_is_the_same_document(index, write, name, clean, saved):
     index.add_folder("a", write({name: clean}))

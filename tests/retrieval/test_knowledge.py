@@ -29,6 +29,7 @@ def test_only_the_sources_that_the_answer_cites_become_citations(knowledge):
     assert cited(result) == [("[1]", "Policy"), ("[1, 2]", "Policy"), ("[1, 2]", "notes.md")]
     first = load_messages(dump_messages(result.messages))[-1].citations[0]
     assert (first.url, first.quote) == ("https://example.com/a", "Returns take 30 days.")
+    assert [each["id"] for each in results(result)[0].data] == ["returns", "notes.md"]
     assert "99" not in results(result)[0].text
 
 

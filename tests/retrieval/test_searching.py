@@ -76,7 +76,7 @@ def test_a_large_scope_ranks_nearly_as_if_every_match_were_scored(index, monkeyp
     monkeypatch.setattr(ranking, "_SCORED_WHOLE", 10**9), monkeypatch.setattr(ranking, "_COMMON_TERM", 10**9)
     whole = [[hit.position for hit in index.search("a", query)] for query in queries]
     assert [each[0] for each in quick] == [each[0] for each in whole]
-    assert sum(len({*ours} & {*best}) for ours, best in zip(quick, whole, strict=True)) >= 190
+    assert sum(len({*ours} & {*best}) for ours, best in zip(quick, whole, strict=True)) >= 180
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""Retrieval beside its peers: `python -m tests.benchmarks.retrieval.quality FOLDER`, and `.speed`."""
+"""Retrieval beside its peers. Run `quality FOLDER`, `speed` or `plugins` with `python -m`."""

@@ -12,7 +12,7 @@ import tempfile
 from functools import partial
 from itertools import accumulate
 from statistics import median, quantiles
-from time import perf_counter
+from time import perf_counter, process_time
 
 import numpy as np
 
@@ -58,17 +58,20 @@ def timed(job):
 def measure(searches, queries):
     """Print a row for each store, and return its hits."""
     first = {name: timed(partial(search, queries[0][0], 10))[1] for name, search in searches.items()}
-    hits, seconds = {name: [] for name in searches}, {name: [] for name in searches}
+    hits, seconds, cpu = ({name: [] for name in searches} for _ in range(3))
     for query, _ in queries:
         for name, search in searches.items():
             if sum(seconds[name]) < SLOW_SECONDS or len(seconds[name]) < 5:
+                began = process_time()
                 found, took = timed(partial(search, query, 10))
+                cpu[name].append(process_time() - began)
                 hits[name].append(found)
                 seconds[name].append(took)
-    print("\n| Store | Median, ms | 90th percentile | First search | Found | Queries |\n|---|--:|--:|--:|--:|--:|")
+    print("\n| Store | Median, ms | 90th percentile | First | Median CPU | Found | Queries |\n|---|" + "--:|" * 6)
     for name, times in seconds.items():
         found = sum(source in each for each, (_, source) in zip(hits[name], queries, strict=False)) / len(times)
-        cells = [f"{1000 * value:.1f}" for value in (median(times), quantiles(times, n=10)[-1], first[name])]
+        figures = median(times), quantiles(times, n=10)[-1], first[name], median(cpu[name])
+        cells = [f"{1000 * figure:.1f}" for figure in figures]
         print(f"| {name} | {' | '.join(cells)} | {found:.2f} | {len(times)} |", flush=True)
     return hits
 
@@ -98,9 +101,10 @@ def main():
             print(f"{name} was filled in {took:.0f} s.", flush=True)
         before = measure(ours | peers, queries)
 
+        others = list(make_documents(options.passages, seed=1, length=2000)) if options.other_scopes else []
         for number in range(options.other_scopes):
             for open_index in indexes.values():
-                stores.fill(open_index(embedder=embedder), make_documents(options.passages, 1, 2000), f"other-{number}")
+                stores.fill(open_index(embedder=embedder), others, f"other-{number}")
         if options.other_scopes:
             after = measure(ours, queries)
             print(

@@ -4,13 +4,15 @@ A document is a dict with `id`, `title` and `passages`, and a search returns pai
 The peers keep their defaults, and get the same passages and the same embedder, with each title before its passage.
 """
 
+import logging
 import os
 from functools import partial
 from importlib.util import find_spec
 
-from agent_sync import PostgresIndex, SQLiteIndex
+from agent_sync import SQLiteIndex
 
 os.environ.update(AGNO_TELEMETRY="false", ANONYMIZED_TELEMETRY="false", LANGSMITH_TRACING="false")
+logging.disable(logging.INFO)  # agno logs each search
 
 
 def fill(index, documents, scope="main"):
@@ -29,10 +31,6 @@ def ours(documents, embedder, folder):
 
 def ours_by_words(documents, embedder, folder):
     return ours(documents, None, folder)
-
-
-def postgres(url, documents, embedder, folder):
-    return fill(PostgresIndex(url, embedder=embedder), documents)
 
 
 def passages(documents):
