@@ -6,17 +6,23 @@ import base64
 import os
 import re
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+import pydantic
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-    JsonValue = Any  # the real alias is invariant, and would refuse a dict[str, int]
-else:
-    from pydantic import JsonValue
 
+@cache
+def _json_adapter() -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(pydantic.JsonValue)
+
+
+# pydantic's own alias would have its large schema built for each class, at start-up.
+JsonValue = Annotated[Any, AfterValidator(lambda value: _json_adapter().validate_python(value))]
 StopReason = Literal["stop", "tool_use", "length", "refusal", "aborted", "error"]
 ResultStatus = Literal["finished", "denied", "not_run", "unknown", "waiting", "suspended"]
 

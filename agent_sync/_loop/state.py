@@ -192,6 +192,10 @@ class RunState(Run):
     def plugins(self) -> tuple[Plugin, ...]:
         return self.hooks.plugins
 
+    def is_enabled(self, tool: Tool) -> bool:
+        """Whether the tool may be offered and run now."""
+        return tool.enabled is True or bool(tool.enabled and self.call(tool.enabled, self))
+
     def configure(self) -> None:
         """Take the agent's model, instructions and limits, calling those that are functions of the run."""
         agent = self.agent

@@ -45,11 +45,6 @@ _LONGEST_ECHO = 200
 _NAME = attrgetter("name")
 
 
-def is_enabled(run: RunState, tool: Tool) -> bool:
-    """Whether the tool may be offered and run now."""
-    return tool.enabled is True or bool(tool.enabled and run.call(tool.enabled, run))
-
-
 class ToolRun:
     """One call: it is admitted, executed and collected."""
 
@@ -138,7 +133,7 @@ class ToolRun:
                 raise ToolError("The tool did not run, because the limit on tool calls was reached.")
             if call.name not in map(_NAME, offered):
                 raise ToolError(f"There is no tool {call.name!r}. The tools are: {', '.join(t.name for t in offered)}.")
-        if tool is None or not is_enabled(run, tool):
+        if tool is None or not run.is_enabled(tool):
             raise ToolError(f"The tool did not run, because {call.name!r} is not available now.")
         if call.invalid_arguments is not None:
             echo = call.invalid_arguments[:_LONGEST_ECHO]

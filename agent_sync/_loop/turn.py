@@ -10,9 +10,9 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from agent_sync._loop.state import RunState, Steps
-from agent_sync._loop.tools import ToolBatch, is_enabled
 from agent_sync.chunks import Chunk, HostedCallReport, ReasoningDelta, RetryNotice, TextDelta, ToolCallDelta
 from agent_sync.decisions import AskAgain, Deny
 from agent_sync.errors import AbortError, OutputValidationError, UnreadableCallError, describe
@@ -25,6 +25,9 @@ from agent_sync.pricing import require_price
 from agent_sync.providers.accumulator import Accumulator
 from agent_sync.providers.call import ModelCall
 from agent_sync.providers.model import ModelRequest, ToolSpec, check_request
+
+if TYPE_CHECKING:
+    from agent_sync._loop.tools import ToolBatch  # a run that calls no tool never loads it
 
 _DONE = object()
 _MOST_UNREADABLE_CALLS = 2  # in a row
@@ -171,6 +174,8 @@ def _take_turn(run: RunState) -> Generator[None, None, Outcome]:
 
 def _resume_turn(run: RunState) -> Generator[None, None, Outcome]:
     """The rest of the turn that paused. The pause is used up only here, once nothing has refused the decisions."""
+    from agent_sync._loop.tools import ToolBatch
+
     checkpoint = run.checkpoint
     assert checkpoint is not None
     yield
@@ -197,7 +202,7 @@ def _prepare_request(run: RunState) -> tuple[ModelRequest, str | None]:
     run.repair_transcript()
     messages = run.transform(run.messages, "select_context", "transform_context", "convert_to_llm")
     messages = outgoing(messages, run.limits.max_tool_result_chars) + run.feedback
-    tools = tuple([tool for tool in run.tools if tool.enabled is True or is_enabled(run, tool)])
+    tools = tuple([tool for tool in run.tools if tool.enabled is True or run.is_enabled(tool)])
     limit = run.last_turn_limit() if tools else None
     request = ModelRequest(messages, run.instructions, tools, allow_tools=not limit and run.tool_choice != "none")
     if run.tool_choice not in (None, "none"):
@@ -329,7 +334,11 @@ def _with_notes_in_step(before: AssistantMessage, after: AssistantMessage) -> As
 
 def _commit_answer(run: RunState, message: AssistantMessage, offered: Sequence[ToolSpec] = ()) -> ToolBatch | None:
     message = run.call_ids.make_unique(message)
-    batch = ToolBatch(run, [(call, None) for call in message.tool_calls], offered) if message.tool_calls else None
+    batch = None
+    if message.tool_calls:
+        from agent_sync._loop.tools import ToolBatch
+
+        batch = ToolBatch(run, [(call, None) for call in message.tool_calls], offered)
     run.answer = None
     run.answer_id = run.append(message, batch).id
     return batch

@@ -30,7 +30,7 @@ class JobBudget(Budget):
 
     def spend(self, charge: Charge) -> None:
         cost = charge.cost()
-        with self._lock:
+        with self.lock:
             if cost is None:
                 self.charges[:] = [charge]  # `exhausted` will say that it has no price
             else:
