@@ -63,7 +63,7 @@ def make_plan(agent: Agent[Any], record: Record, known: Copy, request: Request, 
     """It goes with the head that `record` has when this returns."""
     if "history" in options:
         raise TypeError("A conversation keeps its own history; pass messages= when you make it.")
-    stored = shared_copies.read(record, known)
+    stored = shared_copies.read(record, known, confirm=request.resumes)
     replaces = False
     delivered: tuple[str, ...] = ()
     if request.resumes:

@@ -111,6 +111,12 @@ class Head:
             raise _damage()
         return head
 
+    def copy(self) -> Head:
+        """A head to edit. Lists and dicts are shared, so an edit replaces them and never changes them."""
+        head = Head(**vars(self))
+        head.run = self.run and Claim(**vars(self.run))
+        return head
+
     def dump(self) -> str:
         data = {name: value for name, value in vars(self).items() if value}
         if self.run:
@@ -181,7 +187,7 @@ class Record:
         Returns False if `edit` declined, by returning None.
         """
         while True:
-            old, head = self.text, Head.load(self.text)
+            old, head = self.text, self.head.copy()
             label = head.label
             if (change := edit(head)) is None:
                 return False
@@ -198,8 +204,11 @@ class Record:
                 return True
             self.read()
 
-    def messages(self, known: Copy | None = None) -> Copy:
-        """The messages that go with `head`, which is read again if rows change meanwhile. `known` saves reading."""
+    def messages(self, known: Copy | None = None, *, confirm: bool = True) -> Copy:
+        """The messages that go with `head`, which is read again if rows change meanwhile. `known` saves reading.
+
+        A caller whose next step is a write on `head` need not `confirm` that, since the write will.
+        """
         while True:
             head = self.head
             copy = known if known and known.epoch == head.epoch and len(known.messages) <= head.count else Copy()
@@ -211,7 +220,7 @@ class Record:
                 if self.read().epoch == head.epoch:
                     raise
                 continue
-            if self.read().epoch == head.epoch:
+            if not confirm or self.read().epoch == head.epoch:
                 messages = (
                     upgrade(copy.messages + messages, self.id) if _lack_ids(messages) else copy.messages + messages
                 )
@@ -241,7 +250,7 @@ class SharedCopies:
     def __init__(self) -> None:
         self._copies: dict[tuple[str, str], Copy] = {}
 
-    def read(self, record: Record, own: Copy) -> Copy:
+    def read(self, record: Record, own: Copy, *, confirm: bool) -> Copy:
         """As `record.messages(own)`."""
         head = record.head
         if own.epoch != head.epoch and (copy := self._copies.get((record.id, head.epoch))):
@@ -249,7 +258,7 @@ class SharedCopies:
             # A database that was copied or restored can hold other rows under the same epoch.
             if length <= head.count and self._ends_as(record, copy):
                 own = copy
-        copy = record.messages(own)
+        copy = record.messages(own, confirm=confirm)
         self.keep(record.id, copy)
         return copy
 
