@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -101,7 +102,7 @@ class Lease:
     def copy(self) -> Copy:
         """The stored messages, once the run has ended, unless somebody else has changed any."""
         is_whole = self.has_ended and not self._is_disturbed and not self.error
-        return Copy(self._copy.epoch, self._saved, self._copy.size) if is_whole else Copy()
+        return replace(self._copy, messages=self._saved) if is_whole else Copy()
 
     def open(self, *, is_watched: bool) -> None:
         """Count as alive from now. The first write takes the lease, unless somebody else has by then."""
@@ -312,7 +313,8 @@ class Lease:
             if messages is not None:
                 self._saved += messages[len(self._saved) :]
             self.has_acted = self.has_begun
-            self._copy = Copy(head.epoch, size=self._copy.size)
+            if head.epoch != self._copy.epoch:
+                self._copy = Copy(head.epoch, size=self._copy.size)
             if head.run:
                 self.holder.obey(head.run)
 
@@ -345,7 +347,8 @@ class Lease:
             tail = [each.replace(meta=each.meta | metas.get(each.id, {})) for each in messages[keep:]]
             messages = messages[:keep] + tail
         change = head.rewrite(messages, keep)
-        self._copy = Copy(self._copy.epoch, size=self._copy.size + sum(len(row) + 1000 for row, _ in change.rows))
+        size = self._copy.size + sum(len(row) + 1000 for row, _ in change.rows)
+        self._copy = Copy(self._copy.epoch, [], size, self._copy.digest)
         return change
 
     def _log(self, head: Head, claim: Claim, change: Change, events: list[Event], kept: int = 0) -> None:

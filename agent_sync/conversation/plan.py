@@ -11,7 +11,17 @@ from agent_sync._loop.state import RunState
 from agent_sync.agent import Agent
 from agent_sync.conversation import lease
 from agent_sync.conversation.processes import this_process
-from agent_sync.conversation.record import Claim, Copy, Head, Record, last_turn, shared_copies, shared_length
+from agent_sync.conversation.record import (
+    LONG,
+    Claim,
+    Copy,
+    Digest,
+    Head,
+    Record,
+    last_turn,
+    shared_copies,
+    shared_length,
+)
 from agent_sync.conversation.refused_items import RefusedItems
 from agent_sync.conversation.resent import replaced_by
 from agent_sync.decisions import Decision
@@ -64,7 +74,7 @@ def make_plan(agent: Agent[Any], record: Record, known: Copy, request: Request, 
     if "history" in options:
         raise TypeError("A conversation keeps its own history; pass messages= when you make it.")
     stored = shared_copies.read(record, known, confirm=request.resumes)
-    replaces = False
+    replaces, known_part = False, Digest()
     delivered: tuple[str, ...] = ()
     if request.resumes:
         # What was approved is read afresh, in case the application has edited the copy that it was shown.
@@ -79,10 +89,18 @@ def make_plan(agent: Agent[Any], record: Record, known: Copy, request: Request, 
         elif not prompts and record.head.queue and not _needs_answer(history):
             remark = in_order(record.head)[0]
             prompts, delivered = messages_from_dicts(remark["messages"]), (remark["id"],)
-        run = new_run(agent, prompts or None, history, options)
+        if len(history) >= LONG and request.replacing is None and not record.head.needs_repair:
+            known_part = _digest_before_last_turn(stored)
+            stored = replace(stored, digest=known_part)
+        # Only the end of a long history needs checking and repair, since the rest had both before it was stored.
+        run = new_run(agent, prompts or None, history[known_part.length :], options)
+        if known_part.length:
+            run.messages, tail = history[: known_part.length], run.messages
+            run.messages += tail
+            run.call_ids.reserve(known_part.call_ids)
         replaces = request.replacing is not None or (not prompts and len(run.messages) < len(history))
     run.conversation_id = record.id
-    run.add_plugin(RefusedItems())
+    run.add_plugin(RefusedItems(known_part.length, known_part.noted))
     base = len(run.messages)
     if replaces:
         base = shared_length(stored.messages, run.messages, last_turn(run.messages))
@@ -124,6 +142,14 @@ def _replacing(history: list[Message], request: Request, prompts: list[Message])
     if isinstance(request.prompt, str) and old.media:  # only the words were edited
         prompts = [prompts[0].replace(media=tuple(each.replace(position=None) for each in old.media))]
     return history[:position], prompts
+
+
+def _digest_before_last_turn(stored: Copy) -> Digest:
+    """As far as the user message that the last answer follows."""
+    messages, end = stored.messages, last_turn(stored.messages)
+    while end > stored.digest.length and messages[end].role != "user":
+        end -= 1
+    return stored.digest.extended(messages[stored.digest.length : end])
 
 
 def _needs_answer(history: list[Message]) -> bool:

@@ -19,12 +19,16 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from agent_sync.errors import StoredDataError
+from agent_sync.history.repair import CallIds, repair
 from agent_sync.history.stored import check_envelope, message_to_dict, messages_from_dicts, parse, upgrade
 from agent_sync.messages import Message
 from agent_sync.stores.listing import default_title, searchable
 from agent_sync.stores.store import MAX_ROWS, Change, FullStore
 
 CONVERSATION_VERSION = 2
+
+LONG = 200
+"""From this many messages, it pays to remember what earlier turns have worked out."""
 
 _BATCH_CHARACTERS = 100_000  # parsed at once, which keeps the parser's own memory small
 _encode = json.JSONEncoder(separators=(",", ":"), default=to_jsonable_python).encode
@@ -158,12 +162,30 @@ class Head:
 
 
 @dataclass(frozen=True)
+class Digest:
+    """All that a run needs of the first `length` messages, so that each turn need not go through them again."""
+
+    length: int = 0
+    call_ids: CallIds = field(default_factory=CallIds)
+    noted: tuple[Message, ...] = ()
+    """Those that have any `meta`."""
+
+    def extended(self, messages: list[Message]) -> Digest:
+        """With the messages that follow."""
+        call_ids = CallIds()
+        repair(messages, call_ids)
+        call_ids.reserve(self.call_ids)
+        return Digest(self.length + len(messages), call_ids, (*self.noted, *(each for each in messages if each.meta)))
+
+
+@dataclass(frozen=True)
 class Copy:
     """The messages of one `epoch`, as far as they have been read. `size` is roughly their bytes in memory."""
 
     epoch: str = ""
     messages: list[Message] = field(default_factory=list)
     size: int = 0
+    digest: Digest = Digest()
 
 
 class Record:
@@ -213,7 +235,7 @@ class Record:
             head = self.head
             copy = known if known and known.epoch == head.epoch and len(known.messages) <= head.count else Copy()
             if len(copy.messages) == head.count:
-                return Copy(head.epoch, copy.messages, copy.size)
+                return Copy(head.epoch, copy.messages, copy.size, copy.digest)
             try:
                 messages, size = self.between(len(copy.messages), head.count)
             except StoredDataError:
@@ -224,7 +246,7 @@ class Record:
                 messages = (
                     upgrade(copy.messages + messages, self.id) if _lack_ids(messages) else copy.messages + messages
                 )
-                known = Copy(head.epoch, messages, copy.size + size)
+                known = Copy(head.epoch, messages, copy.size + size, copy.digest)
 
     def between(self, start: int, stop: int) -> tuple[list[Message], int]:
         """Some of the stored messages, and their `Copy.size`."""
@@ -244,7 +266,6 @@ class SharedCopies:
     Each step is one dict operation, so threads need no lock.
     """
 
-    _FEWEST_MESSAGES = 200
     _MOST_BYTES = 64_000_000
 
     def __init__(self) -> None:
@@ -263,7 +284,7 @@ class SharedCopies:
         return copy
 
     def keep(self, id: str, copy: Copy) -> None:
-        if len(copy.messages) < self._FEWEST_MESSAGES or copy.size > self._MOST_BYTES / 2:
+        if len(copy.messages) < LONG or copy.size > self._MOST_BYTES / 2:
             return
         size = copy.size
         for key, each in reversed(self._copies.copy().items()):

@@ -61,10 +61,17 @@ class _Search:
 
 
 class RefusedItems(Plugin):
-    """Finds and records the items that a provider refuses. A `Conversation` adds it to each run."""
+    """Finds and records the items that a provider refuses. A `Conversation` adds it to each run.
+
+    Of the first `start` messages, only the `noted` ones have any `meta`, so the rest need not be looked at.
+    """
+
+    def __init__(self, start: int = 0, noted: Sequence[Message] = ()) -> None:
+        self._start, self._noted = start, noted
 
     def session_start(self, run: Run) -> None:
-        records = (message.meta[LEFT_OUT] for message in run.messages if LEFT_OUT in message.meta)
+        messages = [*self._noted, *run.messages[self._start :]]
+        records = (message.meta[LEFT_OUT] for message in messages if LEFT_OUT in message.meta)
         search = run.state[self] = _Search({item for record in records for item in _read(record)})
         if search.known:
             run.add_plugin(_Notes(search))

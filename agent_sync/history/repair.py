@@ -43,6 +43,10 @@ class CallIds:
             return message
         return message.replace(tool_calls=tuple(call.replace(id=new) for call, new in zip(calls, ids, strict=True)))
 
+    def reserve(self, earlier: CallIds) -> None:
+        """Take on the ids of an earlier part of the transcript."""
+        self._uses = earlier._uses | self._uses
+
     def _claim(self, wanted: str) -> str:
         free = wanted
         while free in self._uses:

@@ -14,11 +14,13 @@ from agent_sync import (
     Media,
     MemoryStore,
     SQLiteStore,
+    TextDelta,
+    ToolCallDelta,
     tool,
 )
 from agent_sync.conversation.record import Record
 from agent_sync.stores.store import as_full
-from agent_sync.testing import ScriptedModel, call, refuse, say
+from agent_sync.testing import ScriptedModel, call, check_transcript, refuse, say
 from tests.conversation.support import texts
 from tests.support import PATIENCE, eventually
 
@@ -54,7 +56,7 @@ def test_regenerating_answers_the_user_message_at_or_before_it(server, open_chat
 
 @pytest.mark.parametrize("text", ["Edited", None])
 def test_what_is_replaced_stays_until_there_is_an_answer(server, open_chat, two_turns, text):
-    old = two_turns(refuse(400), say("Ne", end="stall"))
+    old = two_turns(refuse(401), say("Ne", end="stall"))
     assert open_chat().stream(text, replacing=old[2].id).result().status == "error" and open_chat().messages == old
     stream = open_chat().start(text, replacing=old[2].id)
     next(stream.iter_text())
@@ -197,6 +199,22 @@ def test_a_long_history_is_decoded_once_in_a_process_and_never_stale(tmp_path, m
     assert len(chat().prompt("2").messages) == 404 and read == [1]
     chat().annotate(first.id, seen=True)
     assert chat().prompt("3").messages[0].meta == {"seen": True}
+
+
+def test_a_long_history_is_sent_whole_and_its_call_ids_stay_unique():
+    class SameIdEachTime:
+        name = provider = api = "m"
+
+        def stream(self, request, token):
+            self.sent = request.messages
+            yield TextDelta("Done") if self.sent[-1].role == "tool" else ToolCallDelta(0, "call", "look", "{}")
+
+    model = SameIdEachTime()
+    chat = Conversation(Agent(model, tools=[tool(lambda: "seen", name="look")]), store=MemoryStore())
+    for number in range(60):
+        result = chat.prompt(str(number))
+    check_transcript(chat.messages)
+    assert model.sent == result.messages[:-1] == chat.messages[:-1] and len(chat.messages) == 240
 
 
 def test_a_deadline_holds_while_the_file_is_locked_and_the_end_is_stored_later(tmp_path):
