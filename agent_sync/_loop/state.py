@@ -103,7 +103,7 @@ class RunState(Run):
         self._own_budgets: tuple[Budget, ...] = (self.budget,)
         self._limits = DEFAULT_LIMITS
         self.budgets: tuple[Budget, ...] = (self.budget, *(self.parent.budgets if self.parent else ()))
-        """All that this run spends from: a handoff target's, its own, and its ancestors', the outermost last."""
+        """All that this run spends from: a handoff target's, its own, its job's, and last its ancestors'."""
 
         # The transcript.
         self.call_ids = CallIds()
@@ -201,7 +201,7 @@ class RunState(Run):
         agent = self.agent
         self._model = agent.model_for(self)
         self.instructions = self._value_of(agent.instructions)
-        if agent.limits is not DEFAULT_LIMITS:
+        if agent.limits is not DEFAULT_LIMITS or self.job_budget:
             self.limits = self._value_of(agent.limits)
 
     def start_plugins(self) -> None:
@@ -331,7 +331,8 @@ class RunState(Run):
 
     def _use_budgets(self, *targets: Budget) -> None:
         self._own_budgets = (self.budget, *targets)
-        self.budgets = (*targets, self.budget, *(self.parent.budgets if self.parent else ()))
+        of_job = (self.job_budget,) if self.job_budget else ()
+        self.budgets = (*targets, self.budget, *of_job, *(self.parent.budgets if self.parent else ()))
         self._limits = tighter(self.budget.limits, targets[0].limits) if targets else self.budget.limits
 
     # The transcript
