@@ -199,7 +199,7 @@ class Agent(LoopConfig, Generic[OutputT]):
     def map(self, prompts: Iterable[Prompt], **options: Unpack[MapOptions]) -> Results[OutputT]:
         """Run once for each prompt, several at a time on worker threads, and return the results in order.
 
-            results = agent.map(tickets.text, concurrency=32, max_cost=5)
+            results = agent.map(tickets.text, concurrency=32, max_cost=5, journal="labels.db")
             tickets["label"] = results.outputs
 
         A row that fails is only an "error" result, but a fault that every row would meet, such as a wrong key, ends the

@@ -22,7 +22,7 @@ from agent_sync.cancellation.inbox import Inbox
 from agent_sync.cancellation.token import CancellationToken, TokenLike, ambient_token, inherited_token
 from agent_sync.cancellation.workers import spawn
 from agent_sync.checks import check_count, check_given, check_seconds
-from agent_sync.errors import AuthenticationError, ProviderError, RateLimitError, describe, is_interrupt
+from agent_sync.errors import AbortError, AuthenticationError, ProviderError, RateLimitError, describe, is_interrupt
 from agent_sync.history.reading import Prompt, read_prompt
 from agent_sync.history.repair import repair
 from agent_sync.limits import Limits
@@ -30,6 +30,7 @@ from agent_sync.log import log
 from agent_sync.messages import Frozen, Message
 from agent_sync.providers.gate import in_job
 from agent_sync.result import Cancellation, RunResult
+from agent_sync.stores.store import Store
 from agent_sync.worker_connections import close_worker_connections
 
 _TICK_SECONDS = 0.5
@@ -41,12 +42,16 @@ class MapOptions(TypedDict, total=False):
 
     concurrency: int
     """How many rows run at once. The default is 16."""
+    journal: str | os.PathLike[str] | Store | None
+    """A file or a store that keeps each row as it goes. Running the job again then repeats no finished work."""
     max_cost: float | None
     """US dollars for the whole job. No model call begins once they are spent, and rows left over are "limited"."""
     progress: bool | None
     """Whether to draw a bar. By default there is one in a terminal or a notebook, if tqdm is installed."""
     context: Any
     """The `context` of every row's run."""
+    context_key: str | None
+    """What the journal knows the context by, in place of what it holds."""
     cancellation_token: TokenLike | None
     """A `CancellationToken`, an event or a function that stops the whole job."""
     timeout: float | None
@@ -65,6 +70,8 @@ class Row:
     is_replayed: bool = False
     transcript: Callable[[], Iterable[Message]] = tuple
     """What it has committed so far."""
+    conversation: Any = None
+    """Its `Conversation` in the journal, if it is paused."""
 
 
 class Runner(Protocol):
@@ -107,23 +114,27 @@ class Job:
         self._running: dict[int, Row] = {}
         self._ended: Inbox[Row] = Inbox()
         self._interruption: BaseException | None = None
-        self._faults = _Faults()
+        self._faults, self._is_spent = _Faults(), False
         self._runner = make_runner()
 
     def collect(self) -> Results[Any]:
         """Run every row. An interrupt goes on to the caller, with the results so far as its `agent_result`."""
-        labels = getattr(self._prompts, "index", None)
+        labels = index if hasattr(index := getattr(self._prompts, "index", None), "dtype") else None
         with closing(self._runner):
             self._prompts = prompts = list(self._prompts)
             rows: list[Any] = [None] * len(prompts)
             seconds: list[float | None] = [None] * len(prompts)
 
+            paused: dict[int, Any] = {}
+
             def keep(row: Row) -> None:
+                if row.conversation:
+                    paused[row.index] = row.conversation
                 rows[row.index], seconds[row.index] = row.result, row.seconds
 
             def results() -> Results[Any]:
                 unbegun = self._unbegun()
-                return Results([row or unbegun for row in rows], seconds, labels if hasattr(labels, "dtype") else None)
+                return Results([row or unbegun for row in rows], seconds, labels, paused)
 
             try:
                 with closing(self._run(keep)) as ended:
@@ -186,7 +197,8 @@ class Job:
         # Out of budget, a journal still has rows to give that cost nothing.
         may_replay = self._runner.has_journal and isinstance(self._prompts, Sized)
         is_stopped = self._token.is_cancellation_requested or self._faults.common
-        goes_on = not is_stopped and (may_replay or not self._runner.is_spent())
+        self._is_spent = self._is_spent or (not is_stopped and self._runner.is_spent())
+        goes_on = not is_stopped and (may_replay or not self._is_spent)
         self._running[index] = row
         try:
             if goes_on:
@@ -207,6 +219,8 @@ class Job:
         began = monotonic()
         try:
             result = run(self._token)
+        except AbortError as error:
+            result = _cancelled(error.reason, [])
         except BaseException as error:
             result = vars(error).get("agent_result") or failed(error)
             if is_interrupt(error) or isinstance(error, self._propagate):
@@ -234,7 +248,7 @@ class Job:
                     keep(row)
 
     def _unbegun(self) -> RunResult[Any]:
-        if self._runner.is_spent() and not self._token.is_cancellation_requested:
+        if self._is_spent and not self._token.is_cancellation_requested:
             return out_of_budget()
         return _cancelled(self._token.reason or f"every row was failing: {self._faults.common}", [])
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from agent_sync._loop.budget import Budget
 from agent_sync._loop.driver import RunOptions, drive, finish, new_run, raise_interruption
+from agent_sync._loop.state import RunState
 from agent_sync.batch.job import Job, MapOptions, Row
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.config import LoopConfig, is_function
@@ -19,7 +21,8 @@ from agent_sync.result import RunResult
 
 def local_job(agent: LoopConfig, prompts: Iterable[Prompt], options: MapOptions) -> Job:
     """The job of `agent.map`."""
-    return Job(prompts, options, partial(LocalRunner, agent, options), agent.propagate)
+    runner = LocalRunner if options.get("journal") is None else import_module("agent_sync.journal").JournalRunner
+    return Job(prompts, options, partial(runner, agent, options), agent.propagate)
 
 
 class JobBudget(Budget):
@@ -29,12 +32,14 @@ class JobBudget(Budget):
         super().__init__(Limits(max_turns=None, max_cost=max_cost))
 
     def spend(self, charge: Charge) -> None:
-        cost = charge.cost()
+        if (cost := charge.cost()) is None:
+            self.charges[:] = [charge]  # `exhausted` will say that it has no price
+        else:
+            self.add(cost)
+
+    def add(self, cost: float) -> None:
         with self.lock:
-            if cost is None:
-                self.charges[:] = [charge]  # `exhausted` will say that it has no price
-            else:
-                self._cost += cost
+            self._cost += cost
 
 
 class LocalRunner:
@@ -58,9 +63,13 @@ class LocalRunner:
     def close(self) -> None:
         pass
 
+    def adopt(self, row: Row, run: RunState) -> None:
+        """Make a run that has not begun the one of `row`."""
+        run.job_budget, row.transcript = self.budget, lambda: list(run.messages)
+
     def _run(self, row: Row, token: CancellationToken) -> RunResult[Any]:
         run = new_run(self.agent, row.prompt, None, {**self.options, "cancellation_token": token})
-        run.job_budget, row.transcript = self.budget, lambda: list(run.messages)
+        self.adopt(row, run)
         result = finish(run, drive(run))
         raise_interruption(run)
         return result

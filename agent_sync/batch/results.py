@@ -29,10 +29,18 @@ class Results(Sequence[RunResult[OutputT]]):
     Rows that were replayed from a journal count nothing towards `usage` and `cost`.
     """
 
-    def __init__(self, rows: list[RunResult[OutputT]], seconds: list[float | None], labels: Any = None) -> None:
+    def __init__(
+        self,
+        rows: list[RunResult[OutputT]],
+        seconds: list[float | None],
+        labels: Any = None,
+        paused: dict[int, Any] | None = None,
+    ) -> None:
         self._rows, self._labels = rows, labels
         self.seconds = seconds
         """How long each row took, waits for a rate limit included. It is None for one that did not run."""
+        self.paused = paused or {}
+        """With a journal, the `Conversation` of each paused row, by its position. Its `resume` is journalled too."""
 
     @property
     def outputs(self) -> list[OutputT | None]:
@@ -91,7 +99,9 @@ class Results(Sequence[RunResult[OutputT]]):
     def __getitem__(self, place: int | slice) -> RunResult[OutputT] | Results[OutputT]:
         if not isinstance(place, slice):
             return self._rows[place]
-        return Results(self._rows[place], self.seconds[place], None if self._labels is None else self._labels[place])
+        paused = {new: self.paused[old] for new, old in enumerate(range(len(self))[place]) if old in self.paused}
+        labels = None if self._labels is None else self._labels[place]
+        return Results(self._rows[place], self.seconds[place], labels, paused)
 
     def __repr__(self) -> str:
         return f"<Results {self._summary()}>"

@@ -92,6 +92,7 @@ class Conversation(Generic[OutputT]):
         self._known, self._shown = Copy(), Copy()
         self._subscribers: Subscribers = {}
         self._live: LiveRun | None = None
+        self.on_plan: Callable[[Plan], object] | None = None  # how a journal makes the next run a row of its job
         self._lock = threading.RLock()  # held only while a run is being set up
         opening = repair(read_messages(messages, "messages"))
         self._read()
@@ -406,6 +407,8 @@ class Conversation(Generic[OutputT]):
             self._known, self._live = live.lease.copy, None
         plan = make_plan(self.agent, record, self._known, request, options)
         self._check_owner(record.head)
+        if self.on_plan:
+            self.on_plan(plan)
         return plan, record
 
     def _take(self, request: Request, options: RunOptions, *, is_blocking: bool = False) -> LiveRun:

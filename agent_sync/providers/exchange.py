@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 from math import inf
 from time import monotonic
@@ -210,6 +211,7 @@ class Exchange:
         return error
 
 
+@lru_cache(256)
 def _is_secret(header: str) -> bool:
     return any(word in header.lower() for word in _SECRET_HEADERS)
 

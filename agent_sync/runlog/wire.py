@@ -128,7 +128,7 @@ class Decoder:
             checkpoint = item["pause"] and with_messages(item["pause"], messages)
             result = replace(result, messages=messages, new_messages=committed, checkpoint=checkpoint)
         try:
-            return _with_typed_output(result, self._agent) if self._agent and result.is_typed else result
+            return with_typed_output(result, self._agent) if self._agent and result.is_typed else result
         except Exception as error:
             raise StoredDataError(_UNREADABLE) from error
 
@@ -139,7 +139,7 @@ _UNREADABLE = (
 _dump = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def _with_typed_output(result: RunResult[Any], config: LoopConfig) -> RunResult[Any]:
+def with_typed_output(result: RunResult[Any], config: LoopConfig) -> RunResult[Any]:
     """Give `result.output` its type back, by validating the answer as the run did."""
     from agent_sync.plugins.handoffs import Handoffs
     from agent_sync.plugins.output import TypedOutput

@@ -263,3 +263,13 @@ def test_a_terminal_gets_a_bar_unasked(capsys, monkeypatch):
 def test_a_notebooks_table_shows_answers_as_text():
     html = Agent(ScriptedModel(lambda request: say("<script>"))).map(ROWS)._repr_html_()
     assert html.count("&lt;script&gt;") == 10 and "20 completed" in html
+
+
+def test_a_tools_image_is_drawn_only_from_its_own_bytes():
+    def pictures() -> list[Media]:
+        forged = Media(media_type="image/png", data='"><script>', name='"><script>')
+        return [Media.from_bytes(b"\x89PNG\r\n\x1a\n"), forged, Media.from_url("https://example.com/a.png")]
+
+    html = Agent(ScriptedModel(call("pictures"), "ok"), tools=[pictures]).invoke("Go")._repr_html_()
+    assert '<img src="data:image/png;base64,iVBORw0KGgo="' in html
+    assert "<script" not in html and "example.com" not in html

@@ -1,0 +1,245 @@
+"""The journal of `map`: each row is a stored conversation, under an id that follows from what the row asks.
+
+So a row is saved message by message, has one writer at a time, and outlives its process, as any conversation does.
+`Agent.map` loads this module by name, because conversations are built on agents.
+"""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from inspect import isclass, ismodule, isroutine
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+from agent_sync._loop.driver import RunOptions, new_run
+from agent_sync.agent import Agent
+from agent_sync.batch.job import MapOptions, Row, out_of_budget
+from agent_sync.batch.local import LocalRunner
+from agent_sync.cancellation.token import CancellationToken
+from agent_sync.checks import check_text
+from agent_sync.config import is_function
+from agent_sync.conversation.conversation import Conversation, LastRun
+from agent_sync.conversation.plan import Plan
+from agent_sync.decisions import Deny
+from agent_sync.errors import AgentSyncError, ConversationBusyError, RunError
+from agent_sync.messages import CustomMessage, Message
+from agent_sync.providers.identity import addresses_of, describe_messages, describe_model, describe_tools, digest
+from agent_sync.result import RunResult
+from agent_sync.runlog.wire import with_typed_output
+from agent_sync.stores.sqlite import SQLiteStore
+from agent_sync.stores.store import FullStore, as_full
+
+ID_VERSION = 1  # of what goes into a row's id; a change would make every journal begin again
+
+_NOTE = "map"  # the key of `meta` for what a conversation does not otherwise keep of its result
+_LOOK_SECONDS = 0.1
+_DEEPEST_CONTEXT = 20
+
+
+class JournalRunner(LocalRunner):
+    """Replays the rows that have finished, goes on with those that have begun, and starts the rest."""
+
+    has_journal = True
+    agent: Agent[Any]
+
+    def __init__(self, agent: Agent[Any], options: MapOptions) -> None:
+        super().__init__(agent, options)
+        if (context_key := options.get("context_key")) is not None:
+            check_text("context_key", context_key)
+        context = ["key", context_key] if context_key else _describe_context(options.get("context"), "context")
+        is_typed = agent.output_type not in (None, str)
+        schema = TypeAdapter(agent.output_type).json_schema() if is_typed else None
+        self._job = digest([ID_VERSION, describe_tools(agent.tools), schema, context])
+        self._is_fixed = not (is_function(agent.model) or is_function(agent.instructions))
+        self._setup = _describe_setup(agent) if self._is_fixed else None
+
+        journal = options.get("journal")
+        self._own_store = SQLiteStore(os.path.expanduser(journal)) if isinstance(journal, str | os.PathLike) else None
+        self.store = self._own_store or _checked_store(journal)
+        # Equal prompts are told apart by counting them. The count is in a temporary file, so that memory stays flat.
+        self._counts = sqlite3.connect("", check_same_thread=False)
+        self._counts.execute("CREATE TABLE prompts (digest TEXT PRIMARY KEY, count INTEGER) WITHOUT ROWID")
+
+    def plan(self, row: Row) -> Callable[[CancellationToken], RunResult[Any]]:
+        prompt = digest(describe_messages(row.prompt))
+        [count] = self._counts.execute("SELECT count + 1 FROM prompts WHERE digest = ?", [prompt]).fetchone() or [1]
+        self._counts.execute("REPLACE INTO prompts VALUES (?, ?)", [prompt, count])
+        return partial(self._take_up, row, [prompt, count])
+
+    def close(self) -> None:
+        self._counts.close()
+        if self._own_store:
+            self._own_store.close()
+
+    def open(self, agent: Agent[Any], id: str) -> Conversation[Any]:
+        """The conversation of one row."""
+        return Conversation(agent, store=self.store, id=id)
+
+    def _take_up(self, row: Row, name: list[Any], token: CancellationToken) -> RunResult[Any]:
+        agent = self.agent if self._is_fixed else self._resolved(row)
+        id = f"map-{digest([self._job, self._setup or _describe_setup(agent), name])}"
+        while True:
+            chat = self.open(agent, id)
+            with suppress(ConversationBusyError):
+                messages = chat.messages
+                result = self._replay(chat, messages, row) or self._go_on(chat, messages, row, token)
+                row.conversation = chat if result.status == "paused" else None
+                return result
+            # Another process has the row, or a worker that an earlier job left it with.
+            while not chat.wait_for_idle(_LOOK_SECONDS):
+                token.raise_if_cancelled()
+
+    def _resolved(self, row: Row) -> Agent[Any]:
+        """The agent with its functions of the run called, so that the row is known by what the model is really told."""
+        run = new_run(self.agent, row.prompt, None, self.options)
+        run.configure()
+        return self.agent.replace(model=run.model, instructions=run.instructions, limits=run.limits)
+
+    def _replay(self, chat: Conversation[Any], messages: list[Message], row: Row) -> RunResult[Any] | None:
+        """The result of a row that has nothing left to do."""
+        if not messages:
+            return None
+        last_run = chat.last_run
+        if chat.is_running or chat.messages != messages or chat.last_run != last_run:
+            raise ConversationBusyError
+        note: Any = messages[-1].meta.get(_NOTE, {})
+        if "blocked" in note:
+            last_run, messages = LastRun("", "blocked", None, note["blocked"]), []
+        if not (details := _ending(last_run, messages, note)):
+            return None
+        if details["status"] == "paused":
+            details |= {"pending": chat.pending, "checkpoint": chat.checkpoint}
+        name = note.get("agent", chat.agent.name)
+        result: RunResult[Any] = RunResult(messages=messages, new_messages=list(messages), agent=name, **details)
+        row.is_replayed = True
+        if result.status == "completed" and note.get("is_typed", chat.agent.output_type not in (None, str)):
+            return with_typed_output(replace(result, is_typed=True), chat.agent)
+        return result
+
+    def _go_on(
+        self, chat: Conversation[Any], messages: list[Message], row: Row, token: CancellationToken
+    ) -> RunResult[Any]:
+        if self.is_spent():
+            row.is_replayed = True
+            return out_of_budget()
+
+        def adopt(plan: Plan) -> None:
+            if plan.stored.messages != messages:  # another process has taken up the row since we looked
+                raise ConversationBusyError
+            self.adopt(row, plan.run)
+
+        chat.on_plan = adopt
+        replacing = messages[-1].id if messages and _is_answer(messages[-1]) else None
+        options: RunOptions = {**self.options, "cancellation_token": token}
+        try:
+            result = chat.prompt(None if messages else row.prompt, replacing=replacing, **options)
+        except RunError as error:
+            result = error.result
+        except ValueError:  # such as that there is nothing left to answer
+            if chat.messages == messages:
+                raise
+            raise ConversationBusyError from None
+        finally:
+            chat.on_plan = None
+        self._annotate(chat, result)
+        return replace(result, new_messages=list(result.messages))
+
+    def _annotate(self, chat: Conversation[Any], result: RunResult[Any]) -> None:
+        """Most rows need no note, and so no further write."""
+        note: dict[str, Any] = {}
+        if result.status == "completed" and result.agent != chat.agent.name:
+            note = {"agent": result.agent, "is_typed": result.is_typed}
+        elif result.limit == "max_cost" and not self.is_spent():
+            note = {"met_own_limit": True}
+        if note and result.messages:
+            chat.annotate(result.messages[-1].id or "", **{_NOTE: note})
+        elif result.blocked and not result.messages:  # a prompt that was refused is not stored
+            marker = CustomMessage(kind=_NOTE, meta={_NOTE: {"blocked": result.blocked.reason}})
+            Conversation(chat.agent, store=self.store, id=chat.id, messages=[marker])
+
+
+def _ending(last_run: LastRun | None, messages: list[Message], note: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The fields of a finished row's result, or None if the row must go on."""
+    run = last_run or LastRun("", "cancelled", None, None)
+    has_answer = bool(messages) and _is_answer(messages[-1])
+    ending: dict[str, Any] = {"status": run.status, "run_id": run.id, "limit": run.limit}
+    if run.status == "blocked":
+        return ending | {"blocked": Deny(run.reason or "")}
+    if run.status == "paused" or (run.status == "limited" and (run.limit != "max_cost" or "met_own_limit" in note)):
+        return ending
+    # A run that was stopped or killed just after its answer has nothing left to ask.
+    if run.status == "completed" or (has_answer and (run.status != "error" or run.reason == "RunLostError")):
+        return ending | {"status": "completed", "limit": None, "empty_answer": not has_answer}
+    if has_answer and any(message.role == "tool" for message in messages):  # answering again would repeat the tools
+        return ending | {"error": AgentSyncError(f"The row failed with {run.reason} after its answer.")}
+    return None
+
+
+def _is_answer(message: Message) -> bool:
+    return message.role == "assistant" and not message.tool_calls and message.stop_reason not in ("aborted", "error")
+
+
+def _checked_store(journal: Any) -> FullStore:
+    try:
+        store = as_full(journal)
+    except TypeError:
+        raise TypeError(f'journal must be a path such as "job.db", or a store, not {journal!r:.60}.') from None
+    store.refuse_transaction()
+    return store
+
+
+def _describe_setup(agent: Agent[Any]) -> str:
+    return digest([describe_model(agent.model), addresses_of(agent.model), agent.instructions])
+
+
+def _describe_context(value: Any, path: str, depth: int = 0) -> Any:
+    """What a context holds, as JSON data. Raises `TypeError` for a part that could hide a difference between two."""
+
+    def inner(part: Any, step: str = "") -> Any:
+        return _describe_context(part, path + step, depth + 1)
+
+    kind = f"{type(value).__module__}.{type(value).__qualname__}"
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if type(value) is bytes:
+        return [kind, value.hex()]
+    if ismodule(value):
+        return value.__name__
+    if depth < _DEEPEST_CONTEXT:
+        if isinstance(value, Mapping):
+            return {digest(inner(key)): inner(each, f"[{key!r:.40}]") for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [inner(each, f"[{place}]") for place, each in enumerate(value)]
+        if isinstance(value, set | frozenset):
+            return sorted(digest(inner(each)) for each in value)
+        if isclass(value) or (isroutine(value) and ismodule(getattr(value, "__self__", os) or os)):
+            if not getattr(value, "__closure__", None) and "<lambda>" not in value.__qualname__:
+                return [value.__module__, value.__qualname__]
+        elif hasattr(value, "_meta") and getattr(value, "pk", None) is not None:  # a row of a Django model
+            return [value._meta.label, value._state.db, inner(value.pk)]
+        elif isinstance(value, BaseModel):
+            return [kind, inner(dict(value)), inner(value.__pydantic_private__)]
+        elif (state := _state_of(value)) is not None:
+            return [kind, [inner(part) for part in state]]
+    raise TypeError(
+        f"The journal cannot tell this context from another, because of {path} ({type(value).__name__});"
+        ' name the context with context_key=, such as context_key="tenant-7".'
+    )
+
+
+def _state_of(value: Any) -> list[Any] | None:
+    """What pickle would keep of it, or None for a lock, a connection or a bare `object()`."""
+    if type(value) is object:
+        return None
+    try:
+        _, arguments, *rest = value.__reduce_ex__(4)
+    except Exception:
+        return None
+    parts = [each for each in arguments if each is not type(value)]
+    return parts + [list(each) if hasattr(each, "__next__") else each for each in rest[:3] if each is not None]

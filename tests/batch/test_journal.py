@@ -1,0 +1,273 @@
+import json
+import sqlite3
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from pydantic import BaseModel, SecretStr
+
+from agent_sync import (
+    Agent,
+    CancellationToken,
+    Handoffs,
+    Limits,
+    Media,
+    MemoryStore,
+    SQLiteStore,
+    StoredDataError,
+    ToolResult,
+    deny_pattern,
+    input_guardrail,
+    output_guardrail,
+    tool,
+)
+from agent_sync.evals import Case, Judge, evaluate
+from agent_sync.testing import ScriptedModel, call, refuse, say, silence
+from tests.batch.support import ROWS, asked, last, press_ctrl_c, priced
+from tests.support import PATIENCE, hooks, once_served, raises
+
+SAMPLE = Path(__file__).parents[1] / "samples" / "journal-v1.sql"
+
+
+@pytest.fixture
+def journal(tmp_path):
+    return tmp_path / "job.db"
+
+
+class Label(BaseModel):
+    day: date
+
+
+@dataclass
+class Tenant:
+    name: str
+    plan: object = None
+
+
+def mail() -> str:
+    return "sent"
+
+
+def test_rows_are_known_by_content_and_equal_prompts_are_separate_rows(journal):
+    model = priced(lambda request: f"{last(request)}{len(model.requests)}")
+    agent = Agent(model)
+    first = agent.map(["a", "b", "a"], concurrency=1, journal=journal)
+    again = agent.map(["b", "a", "a", "a"], concurrency=1, journal=str(journal))
+    assert (first.outputs, again.outputs) == (["a1", "b2", "a3"], ["b2", "a1", "a3", "a4"])
+    assert (again.cost, again.usage.input_tokens, again.seconds[:3]) == (1, 10, [None] * 3)
+    assert again[0].messages == again[0].new_messages == first[1].messages and again[0].run_id == first[1].run_id
+    assert len(SQLiteStore(journal).ids()) == 4
+
+
+def test_attachments_are_part_of_a_row():
+    agent, store = Agent(model := ScriptedModel(last)), MemoryStore()
+    for content in (b"one", b"two", b"one"):
+        agent.map([["Look", Media.from_bytes(b"\x89PNG\r\n\x1a\n" + content)]], journal=store)
+    assert len(model.requests) == 2
+
+
+def test_a_changed_agent_is_a_new_job(server, journal):
+    server.script(lambda request: '{"value": 1, "day": "2030-01-02"}')
+    provider = server.provider()
+    base = Agent(provider.model("a"))
+    changes = [
+        {},
+        {"model": provider.model("b")},
+        {"model": provider.model("a", temperature=0)},
+        {"model": lambda run: provider.model("c")},
+        {"instructions": "Be brief."},
+        {"instructions": lambda run: "Be kind."},
+        {"instructions": lambda run: "Be rude."},
+        {"tools": [mail]},
+        {"output_type": int},
+        {"output_type": Label},
+    ]
+    for change in [*changes, *changes, {"instructions": lambda run: "Be brief."}, {"name": "renamed"}]:
+        assert base.replace(**change).map(["Hi"], journal=journal).counts == {"completed": 1}
+    assert len(server.requests) == len(changes)
+
+
+def test_one_contexts_rows_are_never_given_to_another(journal):
+    def contexts():
+        return [
+            *(None, "a", 1, {"id": 1}, {"id": "1"}, {1: "a"}, {"1": "a"}, {"a", "b"}, b"a", Decimal(1), Path("a")),
+            *(Tenant("a"), Tenant("b"), Tenant("a", Tenant("a")), SimpleNamespace(name="a"), Tenant("a", mail)),
+            *(SecretStr("first-secret"), SecretStr("other-secret"), Label(day=date(2030, 1, 2)), date(2030, 1, 2)),
+        ]
+
+    agent = Agent(model := ScriptedModel(last))
+    for context in [*contexts(), *contexts()]:
+        agent.map(["Hi"], context=context, journal=journal)
+    assert len(model.requests) == len(contexts()) and b"first-secret" not in journal.read_bytes()
+
+
+@pytest.mark.parametrize("opaque", [threading.Lock(), object(), lambda: 1])
+def test_a_context_that_cannot_be_compared_needs_a_name(journal, opaque):
+    agent = Agent(model := ScriptedModel(last))
+    with pytest.raises(TypeError, match=r"context\['db'\].*context_key="):
+        agent.map(["Hi"], context={"db": opaque}, journal=journal)
+    for name in ("a", "b", "a"):
+        agent.map(["Hi"], context={"db": opaque}, context_key=name, journal=journal)
+    assert len(model.requests) == 2
+
+
+def test_ctrl_c_loses_nothing_and_a_rerun_pays_only_for_the_rest(server, journal):
+    stalls = [True]
+    server.script(lambda request: say("Hal", end="stall") if stalls and asked(request) in ROWS[5:] else asked(request))
+    once_served(server, press_ctrl_c, 8)
+    with pytest.raises(KeyboardInterrupt):
+        Agent(server.model()).map(ROWS, concurrency=3, journal=journal)
+    stalls.clear()
+    results = Agent(server.model()).map(ROWS, journal=journal)
+    assert results.outputs == ROWS and len(server.requests) == 8 + 15
+    assert {len(each.messages) for each in results} == {2}
+
+
+def test_a_killed_job_repeats_no_tool(server, journal, tmp_path):
+    server.script(call("mail"), silence(), "Done.")
+    program = f"""
+from agent_sync import Agent, create_provider
+def mail() -> str:
+    print("mailed", flush=True)
+    return "sent"
+model = create_provider("openai-compatible", base_url="{server.url}/v1").model("m")
+print(Agent(model, tools=[mail]).map(["Go"], journal={str(journal)!r}, context={{"b", "a", "c"}}).outputs)
+"""
+    command = [sys.executable, "-c", program]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as first:
+        server.wait_for_request(2, 60)
+        first.kill()
+        assert first.stdout.read() == "mailed\n"
+    assert subprocess.check_output(command, text=True) == "['Done.']\n"
+
+
+@pytest.mark.parametrize("setback", [refuse(400), say("Hal", end="drop"), silence()])
+def test_a_row_that_failed_or_timed_out_goes_on_after_its_tools(journal, setback):
+    agent = Agent(model := ScriptedModel(call("mail"), setback, "Done."), tools=[mail])
+    assert agent.map(["Go"], journal=journal, timeout=0.5 if setback.end == "stall" else None).outputs == [None]
+    [row] = agent.map(["Go"], journal=journal)
+    assert [message.text for message in row.messages] == ["Go", "", "sent", "Done."] and len(model.requests) == 3
+
+
+def test_the_budget_is_for_each_sitting_and_finished_rows_are_given_even_when_it_is_spent(journal):
+    agent = Agent(priced(lambda request: "ok" if request.messages[-1].role == "tool" else call("mail")), tools=[mail])
+    assert agent.map(["abc", *ROWS[:2]], concurrency=1, max_cost=3, journal=journal).counts["completed"] == 1
+    results = agent.map([*ROWS[:3], "abc"], concurrency=1, max_cost=1, journal=journal)
+    assert [each.status for each in results] == ["completed", "limited", "limited", "completed"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "options", "status"),
+    [
+        (say("Hal", end="length"), {}, "limited"),
+        (call("mail"), {"limits": Limits(max_cost=1)}, "limited"),
+        (call("mail"), {"limits": Limits(max_turns=2)}, "limited"),
+        ("secret", {"guardrails": [output_guardrail(deny_pattern("secret"))]}, "blocked"),
+        (lambda request: "" if request.messages[1:] else say("Wait", calls=[("mail", {})]), {}, "completed"),
+    ],
+)
+def test_any_finished_row_is_replayed_as_it_ended(journal, reply, options, status):
+    model = priced(reply if callable(reply) else lambda request: reply)
+    agent = Agent(model, tools=[mail], **options)
+    [first], paid = agent.map(["Go"], journal=journal), len(model.requests)
+    [again] = agent.map(["Go"], journal=journal)
+    fields = "status", "limit", "blocked", "content", "empty_answer", "messages"
+    assert [getattr(again, name) for name in fields] == [getattr(first, name) for name in fields]
+    assert (again.status, len(model.requests)) == (status, paid)
+
+
+def test_a_refused_prompt_is_neither_stored_nor_judged_again(journal):
+    judged = []
+    guardrail = input_guardrail(lambda text, run: judged.append(text) or deny_pattern("secret")(text, run))
+    agent = Agent(ScriptedModel(), guardrails=[guardrail])
+    first, again = (agent.map(["my secret word"], journal=journal)[0] for _ in range(2))
+    assert (again.status, again.blocked, again.messages, len(judged)) == ("blocked", first.blocked, [], 1)
+    assert b"my secret word" not in journal.read_bytes()
+
+
+def test_a_row_that_failed_after_its_answer_is_asked_again(journal):
+    agent = Agent(ScriptedModel("First", "Second"))
+    assert agent.replace(plugins=[hooks(before_end=raises(OSError()))]).map(["Go"], journal=journal).outputs == [None]
+    assert agent.map(["Go"], journal=journal).outputs == ["Second"]
+
+
+def test_typed_outputs_come_back_from_a_model_a_tool_or_a_handoffs_target(journal):
+    def today() -> ToolResult:
+        return ToolResult(Label(day=date(2030, 1, 3)), final=True)
+
+    replies = {"model": '{"day": "2030-01-02"}', "tool": call("today"), "target": call("transfer_to_counter")}
+    target = Agent(ScriptedModel('{"value": 7}'), name="counter", output_type=int)
+    model = ScriptedModel(lambda request: replies.pop(last(request)))
+    agent = Agent(model, output_type=Label, tools=[today], plugins=[Handoffs(target)])
+    for _ in range(2):
+        results = agent.map(["model", "tool", "target"], journal=journal)
+        assert results.outputs == [Label(day=date(2030, 1, 2)), Label(day=date(2030, 1, 3)), 7]
+
+
+def test_a_paused_row_stays_paused_until_its_conversation_is_resumed(journal):
+    model = ScriptedModel(call("mail"), "Done.")
+    agent = Agent(model, tools=[tool(needs_approval=True)(mail)])
+    first, again = (agent.map([None, "Go"], journal=journal) for _ in range(2))
+    assert (again[1].status, again[1].pending, len(model.requests)) == ("paused", first[1].pending, 1)
+    assert json.loads(again[1].checkpoint)["paused"] and list(again.paused) == [1] and list(again[1:].paused) == [0]
+    again.paused[1].resume({again[1].pending[0].id: True})
+    assert agent.map(["Go"], journal=journal).outputs == ["Done."] and len(model.requests) == 2
+
+
+def test_jobs_that_share_a_journal_run_each_row_once(journal):
+    agent = Agent(model := ScriptedModel(lambda request: say(*last(request), gap=0.002)))
+    with ThreadPoolExecutor(3) as pool:
+        outputs = list(pool.map(lambda _: agent.map(ROWS, concurrency=4, journal=journal).outputs, range(3)))
+    assert outputs == [ROWS] * 3 and len(model.requests) == len(ROWS)
+
+
+def test_a_cancel_ends_the_wait_for_a_row_that_another_job_has(journal):
+    agent, token = Agent(model := ScriptedModel(silence())), CancellationToken()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(agent.map, ["Go"], journal=journal, cancellation_token=token)
+        model.wait_for_request(1, PATIENCE)
+        waiting = agent.map(["Go"], journal=journal, cancellation_token=CancellationToken(timeout=0.2))
+        token.cancel()
+    assert waiting.counts == {"cancelled": 1}
+
+
+def test_an_evaluation_and_its_judge_share_a_journal(journal):
+    judge = priced(lambda request: '{"reason": "Fine.", "passes": true}')
+    arguments = Agent(priced(last)), [Case("Hi")], {"fine": Judge(judge, "Fine.")}
+    first, again = (evaluate(*arguments, repeats=2, journal=journal) for _ in range(2))
+    assert (first.cost, first.judge_cost, again.cost, again.judge_cost, again.means) == (2, 2, 0, 0, {"fine": 1})
+
+
+def test_a_journal_of_version_1_is_taken_up(journal):
+    with closing(sqlite3.connect(journal)) as db:
+        db.executescript(SAMPLE.read_text())
+    agent = Agent(ScriptedModel(), instructions="Label it.", tools=[mail], output_type=Label)
+    assert agent.map(["When?"], journal=journal, context={"tenant": 7}).outputs == [Label(day=date(2030, 1, 2))]
+
+
+@pytest.mark.parametrize("way", ["map", "imap"])
+def test_a_journal_that_is_not_one_is_refused_before_anything_is_paid_for(journal, tmp_path, way):
+    run = getattr(Agent(model := ScriptedModel(last)), way)
+    with closing(sqlite3.connect(journal)) as db:
+        db.execute("CREATE TABLE customers (name)")
+    (table := tmp_path / "rows.csv").write_text("id,text\n1,hello\n")
+    before = journal.read_bytes()
+    cases = [
+        (journal, StoredDataError, "foreign"),
+        (table, StoredDataError, "foreign"),
+        (tmp_path, IsADirectoryError, "folder"),
+        (tmp_path / "missing" / "job.db", FileNotFoundError, "create it"),
+        (True, TypeError, "journal must be a path"),
+    ]
+    for given, kind, words in cases:
+        with pytest.raises(kind, match=words):
+            run(ROWS, journal=given)
+    assert not model.requests and journal.read_bytes() == before

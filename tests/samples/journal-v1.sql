@@ -1,0 +1,12 @@
+BEGIN TRANSACTION;
+CREATE TABLE conversations (id TEXT PRIMARY KEY, head TEXT NOT NULL, written_at REAL NOT NULL, owner TEXT, title TEXT);
+INSERT INTO "conversations" VALUES('map-c00568156d9c8054f96083823b3310a4','{"format":"agent_sync.conversation","version":2,"serial":"742c6c2b504a60c5","birth":"4121a6df61ea39a8","revision":"6d322a04d5594d79","epoch":"a306484aa908e799","count":2,"first_words":"When?","last_run":{"id":"0c8ee82aa8dd571fd40f567e290a2f00","status":"completed","limit":null,"reason":null}}',1.79891195374111890798e+09,NULL,'When?');
+CREATE TABLE log (conversation_id TEXT NOT NULL, position INTEGER NOT NULL, data TEXT NOT NULL, PRIMARY KEY (conversation_id, position));
+CREATE TABLE messages (conversation_id TEXT NOT NULL, position INTEGER NOT NULL, data TEXT NOT NULL, words TEXT, PRIMARY KEY (conversation_id, position));
+INSERT INTO "messages" VALUES('map-c00568156d9c8054f96083823b3310a4',0,'{"role":"user","id":"594ea829fdc1229733992313","created_at":"2027-01-02T17:45:53.736386Z","text":"When?"}','when?');
+INSERT INTO "messages" VALUES('map-c00568156d9c8054f96083823b3310a4',1,'{"role":"assistant","id":"8a6bcfc3a4bf44adc63db091","created_at":"2027-01-02T17:45:53.740857Z","text":"{\"day\": \"2030-01-02\"}","usage":{"input_tokens":10,"output_tokens":5},"model":"scripted","provider":"scripted","api":"scripted"}','{"day": "2030-01-02"}');
+CREATE INDEX conversations_by_owner ON conversations (owner, written_at, id) WHERE owner IS NOT NULL;
+CREATE INDEX conversations_by_time ON conversations (written_at, id);
+COMMIT;
+PRAGMA application_id = 1097290617;
+PRAGMA user_version = 2;
