@@ -17,6 +17,7 @@ from pydantic import BaseModel
 from agent_sync import (
     Agent,
     Plugin,
+    Price,
     SQLiteStore,
     ToolContext,
     create_provider,
@@ -52,7 +53,7 @@ class OverdrawnError(Exception):
 class Setting(Plugin):
     def session_start(self, run):
         provider = create_provider("openai-compatible", base_url=run.context["url"], api_key="scripted-key")
-        run.model = provider.model("scripted")
+        run.model = provider.model("scripted", price=getattr(run.model, "price", None))
         if run.context.get("overdrawn"):
             raise OverdrawnError("No funds.")
 
@@ -110,6 +111,9 @@ def build(broker_url, redis_url, database, **options):
         app=app,
         store=store,
         clerk=remote(Agent(model, name="clerk", **shared)),
+        priced=remote(
+            Agent(model.served_by.model("scripted", price=Price(input=1, output=0)), name="priced", **shared)
+        ),
         typed=remote(Agent(model, name="typed", output_type=list[Invoice], **shared)),
         smart=remote(
             create_smart_agent(model, name="smart", subagents=[Agent(model, name="aide", **shared)], **shared)

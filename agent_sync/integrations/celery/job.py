@@ -32,6 +32,8 @@ class Job:
     replacing: str | None = None
     context: Any = None
     tool_choice: str | None = None
+    budget: Sequence[Any] | None = None
+    """The id and the `max_cost` of the `map` that it is a row of."""
     task: str | None = None
     """The name of the task that queued it, which alone may read its run."""
     conversation: str | None = None

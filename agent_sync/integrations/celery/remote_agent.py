@@ -2,27 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import suppress
-from typing import Any, Generic
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic
 
 from celery import Celery
 from redis import RedisError
 
 from agent_sync._loop.streams import EventStream, LogStream
 from agent_sync.agent import Agent, History
+from agent_sync.batch.job import Job as BatchJob
+from agent_sync.batch.job import MapOptions
+from agent_sync.batch.results import Results
 from agent_sync.cancellation.token import TokenLike
 from agent_sync.checks import check_text
 from agent_sync.decisions import Decision
 from agent_sync.history.reading import Prompt, read_messages, read_prompt
+from agent_sync.integrations.celery.bulk import remote_runner
 from agent_sync.integrations.celery.channel import Channel, Hub, Timing, UnknownRunError
 from agent_sync.integrations.celery.follower import RedisLog
 from agent_sync.integrations.celery.job import Job
 from agent_sync.integrations.celery.remote_conversation import RemoteConversation
 from agent_sync.integrations.celery.task import Runner, register
-from agent_sync.result import OutputT
+from agent_sync.result import OutputT, RunResult
 from agent_sync.stores.listing import ANYONE, check_name
 from agent_sync.stores.store import Store, as_full
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class RemoteAgent(Generic[OutputT]):
@@ -98,6 +106,21 @@ class RemoteAgent(Generic[OutputT]):
         job = Job(checkpoint=checkpoint, decisions=decisions, context=context, task=self._hub.task)
         return self._submit(job, cancellation_token, timeout)
 
+    def map(self, prompts: Iterable[Prompt], **options: Unpack[MapOptions]) -> Results[OutputT]:
+        """As `Agent.map`, with each row on a worker. `concurrency` is how many are queued or running at once.
+
+            results = remote.map(tickets.text, concurrency=200, max_cost=50, journal=store)
+
+        The `journal` must be this agent's `store`, `context` must be JSON, and `timeout` includes a row's wait.
+        """
+        return self._job(prompts, options).collect()
+
+    def imap(
+        self, prompts: Iterable[Prompt], **options: Unpack[MapOptions]
+    ) -> Generator[tuple[int, RunResult[OutputT]], None, None]:
+        """As `Agent.imap`, with each row on a worker."""
+        return self._job(prompts, options).stream()
+
     def attach(self, run_id: str) -> EventStream[OutputT]:
         """In any process, the run's stream from its first event. Raises `UnknownRunError`."""
         check_text("run_id", run_id)
@@ -118,6 +141,10 @@ class RemoteAgent(Generic[OutputT]):
 
     def __repr__(self) -> str:
         return f"<RemoteAgent {self.agent.name!r}>"
+
+    def _job(self, prompts: Iterable[Prompt], options: MapOptions) -> BatchJob:
+        runner = partial(remote_runner, self.agent, self._hub, self._store, self._submit, self.conversation, options)
+        return BatchJob(prompts, options, runner)
 
     def _submit(self, job: Job, token: TokenLike | None, timeout: float | None) -> EventStream[OutputT]:
         """The run is recorded in Redis, then sent to Celery, then followed."""

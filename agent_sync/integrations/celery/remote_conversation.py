@@ -19,6 +19,7 @@ from agent_sync.conversation.live_run import LiveRun, until_commit
 from agent_sync.conversation.plan import Request, make_plan
 from agent_sync.conversation.record import Copy, Head, Record
 from agent_sync.errors import ConversationBusyError, ConversationConflictError
+from agent_sync.integrations.celery.budget import RedisBudget
 from agent_sync.integrations.celery.channel import Hub, UnknownRunError
 from agent_sync.integrations.celery.job import Job
 from agent_sync.result import OutputT, RunResult
@@ -87,6 +88,7 @@ class RemoteConversation(Conversation[OutputT]):
             decisions=request.decisions or {},
             context=run.context,
             tool_choice=run.tool_choice,
+            budget=run.job_budget.reference if isinstance(run.job_budget, RedisBudget) else None,
         ).dump()
         planned = record.head.birth, record.head.revision
 
@@ -118,7 +120,9 @@ class RemoteConversation(Conversation[OutputT]):
         return log, run
 
 
-def run_queued(agent: Agent[Any], record: Record, run_id: str, propagate: type[BaseException]) -> RunState | None:
+def run_queued(
+    agent: Agent[Any], hub: Hub, record: Record, run_id: str, propagate: type[BaseException]
+) -> RunState | None:
     """On a worker: take over the lease of a queued run, and run it. Returns None if it is not to be had."""
     claim = read_head(record).run
     if claim is None or claim.id != run_id or claim.holder is not None:
@@ -134,6 +138,7 @@ def run_queued(agent: Agent[Any], record: Record, run_id: str, propagate: type[B
         return None  # another delivery has taken it, and changed the conversation
     run = plan.run
     run.id, run.propagate = run_id, (*run.propagate, propagate)
+    run.job_budget = RedisBudget(hub, *job.budget) if job.budget else None
     live = LiveRun(replace(plan, claim=claim), record, None, {}, is_private=False)
     try:
         live.take()

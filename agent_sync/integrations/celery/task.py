@@ -16,6 +16,7 @@ from agent_sync._loop.state import RunState
 from agent_sync.agent import Agent
 from agent_sync.conversation.record import Record
 from agent_sync.errors import describe
+from agent_sync.integrations.celery.budget import RedisBudget
 from agent_sync.integrations.celery.channel import Channel, Hub
 from agent_sync.integrations.celery.job import Job
 from agent_sync.integrations.celery.publisher import Publisher
@@ -36,7 +37,11 @@ class Runner:
     def run(self, run_id: str) -> None:
         # Only one delivery wins the run, and it is never given back: that is why no tool runs twice.
         record = self.hub.patiently(self._conversation_of, run_id)
-        run = run_queued(self.agent, record, run_id, SoftTimeLimitExceeded) if record else self._run_from_redis(run_id)
+        run = (
+            run_queued(self.agent, self.hub, record, run_id, SoftTimeLimitExceeded)
+            if record
+            else self._run_from_redis(run_id)
+        )
         if run is None:
             log.info("Run %s is skipped: it has ended, or another worker took it", run_id)
         elif run.interruption is not None:
@@ -68,6 +73,7 @@ class Runner:
             channel.abandon("error", json.dumps(error_to_dict(error)))
             raise
         run.id, run.propagate = run_id, (*run.propagate, SoftTimeLimitExceeded)
+        run.job_budget = RedisBudget(self.hub, *job.budget) if job.budget else None
         Publisher(channel, worker, run).run()
         return run
 
