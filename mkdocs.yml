@@ -13,6 +13,7 @@ nav:
       - per-user.md
       - messages.md
       - providers.md
+      - models.md
       - plugins.md
       - testing.md
   - Features:

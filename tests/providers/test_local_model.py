@@ -1,25 +1,37 @@
-"""A real model behind llama.cpp's server, which speaks three of the formats."""
+"""A real model behind llama.cpp's server, which speaks three of the formats, and behind Ollama."""
 
+import datetime
 import os
 import time
+from decimal import Decimal
 
 import pytest
 import requests
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from agent_sync import Agent, CancellationToken, ContextOverflowError, create_provider
+from agent_sync import Agent, CancellationToken, Compaction, ContextOverflowError, create_provider
 from tests.support import roles
 
 URL = os.environ.get("AGENT_SYNC_LOCAL_MODEL_URL", "").rstrip("/")
-pytestmark = pytest.mark.skipif(not URL, reason="set AGENT_SYNC_LOCAL_MODEL_URL to the root of a llama.cpp server")
-each_format = pytest.mark.parametrize("name", ["openai-compatible", "openai", "anthropic"])
+OLLAMA_URL = os.environ.get("AGENT_SYNC_OLLAMA_URL", "")
+on_llama = pytest.mark.skipif(not URL, reason="set AGENT_SYNC_LOCAL_MODEL_URL to the root of a llama.cpp server")
+on_ollama = pytest.mark.skipif(not OLLAMA_URL, reason="set AGENT_SYNC_OLLAMA_URL to an Ollama with a model named local")
+pytestmark = pytest.mark.timeout(600)
+
+CHAT, RESPONSES, MESSAGES = (
+    pytest.param(name, marks=on_llama) for name in ("openai-compatible", "openai", "anthropic")
+)
+OLLAMA = pytest.param("ollama", marks=on_ollama)
+each_format = pytest.mark.parametrize("name", [CHAT, RESPONSES, MESSAGES, OLLAMA])
+each_server = pytest.mark.parametrize("name", [CHAT, OLLAMA])
 
 STOP_AFTER = 10
 MOST_TOKENS_AFTER_STOP = 5
 
 
 def model(name, **settings):
-    provider = create_provider(name, base_url=URL if name == "anthropic" else f"{URL}/v1", api_key="unused")
+    url = {"ollama": OLLAMA_URL, "anthropic": URL}.get(name, f"{URL}/v1")
+    provider = create_provider(name, base_url=url, api_key="unused")
     return provider.model("local", **{"temperature": 0, "max_tokens": 60, **settings})
 
 
@@ -40,7 +52,7 @@ def test_text_usage_and_a_second_turn(name):
     assert "Rome" in agent.invoke("And of Italy?", history=first.messages).content
 
 
-@each_format
+@pytest.mark.parametrize("name", [CHAT, RESPONSES, MESSAGES])
 def test_stop_ends_generation_within_a_few_tokens(name, record_property):
     # Left alone it would write 1,500 tokens. The odd limit marks our task among those of other clients.
     agent = Agent(model(name, max_tokens=1501, extra_body={"ignore_eos": True}))
@@ -65,6 +77,7 @@ def test_stop_ends_generation_within_a_few_tokens(name, record_property):
     assert Agent(model(name, max_tokens=5)).invoke("Go on.", history=result.messages).content
 
 
+@on_llama
 def test_a_tool_round_trip_that_other_formats_continue():
     asked = []
 
@@ -80,17 +93,69 @@ def test_a_tool_round_trip_that_other_formats_continue():
         assert Agent(model(name, max_tokens=5)).invoke("Thanks.", history=result.messages).content
 
 
-def test_typed_output():
-    class Capital(BaseModel):
-        city: str
+@on_ollama
+def test_stop_frees_ollama():
+    # This grammar forces over a thousand tokens. Ollama has no counter to read, but serves one request at a time.
+    endless = {"format": {"type": "array", "items": {"const": "tern"}, "minItems": 500}}
+    token, times = CancellationToken(), []
 
-    assert (
-        "Paris"
-        in Agent(model("openai-compatible"), output_type=Capital).invoke("The capital of France, as JSON.").output.city
-    )
+    def stop(chunk):
+        times.append(time.monotonic())
+        if len(times) == STOP_AFTER:
+            token.cancel()
+
+    agent = Agent(model("ollama", max_tokens=1500, extra_body=endless))
+    assert agent.invoke("Birds?", cancellation_token=token, on_stream=stop).status == "cancelled"
+    Agent(model("ollama", max_tokens=1)).invoke("Birds?")
+    seconds_per_token = (times[-1] - times[0]) / (STOP_AFTER - 1)
+    assert time.monotonic() - times[-1] < 300 * seconds_per_token
+
+
+@each_server
+def test_typed_output_with_constraints_that_a_grammar_lacks(name):
+    class Sale(BaseModel):
+        city: str = Field(pattern=r"\w+", max_length=5000)
+        price: Decimal
+        day: datetime.date
+
+    sale = Agent(model(name), output_type=Sale).invoke("Sold in Paris for 12.50 on 2026-03-01.").output
+    assert sale == Sale(city="Paris", price=Decimal("12.5"), day=datetime.date(2026, 3, 1))
+
+
+@each_server
+def test_a_typed_output_comes_from_the_tool(name):
+    class Weather(BaseModel):
+        degrees: int
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        return "37 degrees"
+
+    result = Agent(model(name), tools=[get_weather], output_type=Weather).invoke("What is the weather in Paris?")
+    assert result.output.degrees == 37 and "tool" in roles(result.messages)
+
+
+@each_server
+def test_logprobs_spell_the_answer_and_a_seed_repeats_it(name):
+    agent = Agent(model(name, temperature=1, seed=7, logprobs=2, max_tokens=5))
+    first, second = (agent.invoke("Name a bird.").messages[-1] for _ in range(2))
+    assert "".join(each.token for each in first.logprobs) == first.text == second.text
+    assert len(first.logprobs[0].top) == 2
+
+
+def too_long(name):
+    window = 2048 if name == "ollama" else slots()[0]["n_ctx"]
+    return [{"role": role, "content": "word " * (window // 15)} for role in ["user", "assistant"] * 8]
 
 
 @each_format
-def test_context_overflow(name):
-    error = Agent(model(name)).stream("word " * (slots()[0]["n_ctx"] + 100)).result().error
-    assert isinstance(error, ContextOverflowError)
+def test_a_history_that_does_not_fit_is_an_overflow(name):
+    assert isinstance(Agent(model(name)).stream("Hi", history=too_long(name)).result().error, ContextOverflowError)
+
+
+@each_server
+def test_compaction_recovers_from_an_overflow(name):
+    events = list(
+        Agent(model(name), plugins=[Compaction()]).stream("What is the capital of France?", history=too_long(name))
+    )
+    assert "compacted" in [event.type for event in events] and "Paris" in events[-1].result.content
