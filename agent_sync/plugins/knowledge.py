@@ -42,7 +42,7 @@ class Knowledge(ScopedPlugin):
     """Gives the model the tool `search_knowledge`, and turns the sources that it cites into `message.citations`.
 
         agent = Agent(model, plugins=[Knowledge(index, scope=lambda run: run.context.tenant)])
-        for citation in agent.invoke("How do I return an order?", context=request).messages[-1].citations:
+        for citation in agent.invoke("How do I return an order?", context=request).answer.citations:
             print(citation.title, citation.url)
 
     Args:

@@ -17,6 +17,7 @@ from agent_sync.jsontext import encode_json
 from agent_sync.log import log
 from agent_sync.messages import Message, UserMessage
 from agent_sync.plugin import Run
+from agent_sync.plugins.past_calls import past_calls
 from agent_sync.plugins.scoped import ScopedPlugin, ScopeLike
 from agent_sync.providers.model import ModelRequest
 from agent_sync.result import RunResult
@@ -181,7 +182,8 @@ class Memory(ScopedPlugin):
                 for passage in split(message.text)
             ]
             id = exchange[0].id or run.id
-            meta = {"id": id, **_origin(run)}
+            calls = (call for call, _ in past_calls(exchange) if call.name == "remember")
+            meta = {"id": id, "facts": [_fact_id(str(call.arguments.get("fact"))) for call in calls], **_origin(run)}
             self._exchanges.add(session.scope, id, passages, meta=meta, cancellation_token=run.token)
 
     def _remember_tool(self, fact: str, ctx: ToolContext) -> str:
@@ -250,7 +252,7 @@ class Memory(ScopedPlugin):
 
     def _erase(self, scope: str, facts: list[Document], text: str = "") -> int:
         """Erase facts, and each exchange that gave rise to one, or has half of the key words of one or of `text`."""
-        sources = {fact.meta.get("exchange") for fact in facts}
+        gone = {fact.id for fact in facts}
         subjects = list(filter(None, map(_subject, [text, *(fact.passages[0] for fact in facts)])))
 
         def mentions(passage: str) -> bool:
@@ -258,10 +260,10 @@ class Memory(ScopedPlugin):
             return any(2 * len(subject & terms) >= len(subject) for subject in subjects)
 
         everything = self._exchanges.documents(scope)
-        ids = [each.id for each in everything if each.id in sources or any(map(mentions, each.passages))]
+        ids = [each.id for each in everything if gone & {*each.meta["facts"]} or any(map(mentions, each.passages))]
         # The facts go last, so that after a failure they are still there to be forgotten again.
         self._exchanges.delete(scope, where={"id": ids})
-        self._facts.delete(scope, where={"id": [fact.id for fact in facts]})
+        self._facts.delete(scope, where={"id": gone})
         return len(ids)
 
 
@@ -277,11 +279,7 @@ def _subject(text: str) -> set[int]:
 
 def _origin(run: Run | None = None) -> dict[str, Any]:
     """The `meta` that says when and where something was said."""
-    origin: dict[str, Any] = {"at": datetime.now(timezone.utc).isoformat()}
-    if run:
-        prompt = next((message.id for message in reversed(run.messages) if message.role == "user"), None)
-        origin |= {"conversation": run.conversation_id, "exchange": prompt or run.id}
-    return origin
+    return {"at": datetime.now(timezone.utc).isoformat(), "conversation": run.conversation_id if run else None}
 
 
 def _new_exchanges(run: Run) -> Iterator[list[Message]]:
@@ -297,7 +295,7 @@ def _new_exchanges(run: Run) -> Iterator[list[Message]]:
 
 def _remembered(document: Document) -> Remembered:
     at = datetime.fromisoformat(document.meta["at"])
-    return Remembered(document.id, "\n".join(document.passages), at, document.meta.get("conversation"))
+    return Remembered(document.id, "\n".join(document.passages), at, document.meta["conversation"])
 
 
 def _as_lines(heading: str, memories: Sequence[Document], kind: str) -> str:

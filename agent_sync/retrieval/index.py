@@ -70,7 +70,7 @@ class Index(ABC):
             if not callable(getattr(embedder, "embed", None)):
                 raise TypeError(f"embedder needs an embed method, as provider.embedder(name) has; got {embedder!r}.")
             import_module("agent_sync.retrieval.vectors")  # so that a missing numpy is reported here
-        self.embedder = embedder
+        self.embedder, self._embeds = embedder, embedder is not None
         self._partition: tuple[str, ...] = ()
 
     @abstractmethod
@@ -165,7 +165,7 @@ class Index(ABC):
         if not (words := key_words(query)):
             return []
         terms = sorted(set(terms_of(words).values()))
-        vector = self._embed([query[:_EMBEDDED_CHARS]], token, query=True)[0] if self.embedder else None
+        vector = self._embed([query[:_EMBEDDED_CHARS]], token, query=True)[0] if self._embeds else None
         with self._transaction(token) as tables:
             self._check(tables, vector)
             if not (found := tables.scope(key)) or not found.passages:
@@ -255,12 +255,12 @@ class Index(ABC):
             if (scope := tables.scope(key)) and (old := tables.entry(scope, document.id)):
                 if old.digest == document.digest:
                     return False
-                for before in tables.read(scope, [old]) if self.embedder else ():
+                for before in tables.read(scope, [old]) if self._embeds else ():
                     stored, texts = tables.vectors(scope, old.number, old.number + old.length), _to_embed(before)
                     known = {texts[number - old.number - 1]: vector for number, vector in stored.items()}
 
         # The embedder is called outside any transaction, so that a slow one holds up no other writer.
-        texts = _to_embed(document) if self.embedder else {}
+        texts = _to_embed(document) if self._embeds else {}
         new = [text for text in dict.fromkeys(texts.values()) if text not in known]
         known.update(zip(new, self._embed(new, token), strict=True))
         vectors = {position: known[text] for position, text in texts.items()}
@@ -285,7 +285,7 @@ class Index(ABC):
                 tables.remove_scope(scope)
 
     def _embed(self, texts: list[str], token: CancellationToken, *, query: bool = False) -> list[bytes]:
-        if not (texts and self.embedder):
+        if self.embedder is None:
             return []
         from agent_sync.retrieval.vectors import pack
 
@@ -298,7 +298,7 @@ class Index(ABC):
 
     @property
     def _embedder_name(self) -> str:
-        return str(getattr(self.embedder, "name", type(self.embedder).__name__)) if self.embedder else ""
+        return str(getattr(self.embedder, "name", type(self.embedder).__name__)) if self._embeds else ""
 
     def _claim(self, tables: Tables, vector: bytes | None) -> None:
         """The first document decides which embedder an index has."""

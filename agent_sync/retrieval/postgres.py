@@ -84,11 +84,11 @@ class PostgresIndex(Index):
     def _transaction(self, token: CancellationToken, *, write: bool = False) -> Iterator[Tables]:
         while True:
             with self._open(token, write) as tables:
-                if tables.find() and (tables.has_vectors or not self.embedder):
+                if tables.find() and (tables.has_vectors or not self._embeds):
                     yield tables
                     return
             with self._open(token, write=True) as tables:
-                tables.create(with_vectors=self.embedder is not None)
+                tables.create(with_vectors=self._embeds)
 
     @contextmanager
     def _open(self, token: CancellationToken, write: bool) -> Iterator[_PostgresTables]:

@@ -69,9 +69,8 @@ class SQLiteIndex(Index):
 
     def close(self) -> None:
         """Close the file, and free the vectors in memory. The next use opens it again."""
-        with self._file.connection(CancellationToken()):
-            self._cache.clear()
         self._file.close()
+        self._cache = {}
 
     def __repr__(self) -> str:
         return f"SQLiteIndex({self.path!r})"

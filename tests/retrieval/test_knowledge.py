@@ -1,6 +1,7 @@
 import pytest
 
 from agent_sync import Agent, Knowledge, RunError, dump_messages, load_messages, tool
+from agent_sync.integrations.wsgi import sse
 from agent_sync.testing import ScriptedModel, call, say
 from tests.support import hooks, results
 
@@ -77,3 +78,12 @@ def test_a_run_without_a_scope_fails_before_any_model_call(knowledge, index, sco
     with pytest.raises(RunError, match="whose data"):
         Agent(model, plugins=[knowledge]).invoke("Hi", context=scope)
     assert not model.requests
+
+
+@pytest.mark.parametrize(
+    ("format", "frames"), [("events", ["event: citations"]), ("vercel", ["source-url", "source-document"])]
+)
+def test_citations_reach_the_browser(knowledge, format, frames):
+    stream = Agent(ScriptedModel(SEARCH, "[1] [2]"), plugins=[knowledge]).stream("How long?", context="a")
+    body = b"".join(sse(stream, format=format)).decode()
+    assert all(text in body for text in (*frames, "https://example.com/a", "Returns take 30 days."))

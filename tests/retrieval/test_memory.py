@@ -71,6 +71,7 @@ def test_recall_brings_the_answer_with_its_question(memory):
 @pytest.mark.parametrize("words", ["Likes peanuts.", "peanut", "that the user really likes peanuts", None])
 def test_what_is_forgotten_does_not_come_back(memory, tmp_path, words):
     chat(memory, "I adore goobers.", call("remember", fact="Likes peanuts."), call("remember", fact="Likes tea."), "OK")
+    chat(memory, "Goobers again!", call("remember", fact="likes peanuts"), "I know.")
     chat(memory, "A snack?", "Try peanuts."), chat(memory, "I would like flight ZX-42.")
     if words:
         chat(memory, "Forget the peanuts.", call("forget", fact=words), "No more peanuts.")
