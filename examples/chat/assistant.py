@@ -3,7 +3,7 @@
 import os
 import re
 
-from agent_sync import Agent, ModelRequest, Plugin, ToolCall, ToolContext, ToolError, tool
+from agent_sync import Agent, Knowledge, ModelRequest, Plugin, SQLiteIndex, ToolCall, ToolContext, ToolError, tool
 from agent_sync.testing import Reply, ScriptedModel, call, say
 from examples.chat import files
 
@@ -11,6 +11,9 @@ ORDERS = {
     "A-1042": {"item": "Cast-iron teapot", "price": "$48.00", "status": "delivered on Tuesday"},
     "A-1043": {"item": "Sencha, 100 g", "price": "$12.50", "status": "delivered on Friday"},
 }
+HELP = SQLiteIndex(files.DATA / "help.db")
+HELP.add("help", "shipping", "We ship to all of Europe. Parcels leave within two working days.", title="Shipping")
+HELP.add("help", "storing", "Keep tea dry, in a closed tin, and drink it within a year.", title="Storing tea")
 
 
 @tool
@@ -48,7 +51,7 @@ def make_agent(*plugins: Plugin) -> Agent:
         name="shop",
         instructions="You help the customers of a tea shop. Be brief, and write plain text.",
         tools=[find_order, refund],
-        plugins=plugins,
+        plugins=[Knowledge(HELP, scope="help", description="Search the shop's help pages."), *plugins],
     )
 
 
@@ -67,10 +70,15 @@ def _scripted_reply(request: ModelRequest) -> Reply:
             text = "All right, I have changed nothing." if last.status == "denied" else last.text
         elif last.tool_name == "refund":
             text = "Done. The $48.00 is on its way back to your card."
+        elif last.tool_name == "search_knowledge":
+            number = re.findall(r"\[\d+\]", last.text)[0]
+            text = f"Yes, to all of Europe, and parcels leave within two working days {number}."
         else:
             text = "Your cast-iron teapot was delivered on Tuesday."
     elif "refund" in last.text.lower():
         return call("refund", order_id="A-1042", reason="Damaged on arrival")
+    elif "ship" in last.text.lower():
+        return call("search_knowledge", query="shipping")
     elif "order" in last.text.lower():
         return call("find_order", order_id="A-1042")
     elif last.role == "user" and last.media:

@@ -91,6 +91,8 @@ def _events(message: Message) -> list[tuple[str, dict[str, Any]]]:
     if message.role != "assistant":
         return []
     events = [("text", {"text": message.text})] if message.text else []
+    if message.citations:
+        events.append(("citations", message.model_dump(include={"citations"})))
     if message.stop_reason in ("aborted", "error"):
         events.append(("note", {"text": "Stopped." if message.stop_reason == "aborted" else "The answer broke off."}))
     return events + [("tool_call", call.model_dump()) for call in message.tool_calls]

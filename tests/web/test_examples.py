@@ -123,6 +123,15 @@ def test_an_answer_goes_on_through_a_reload(site, page):
     assert model_call.hung_up.wait(PATIENCE)
 
 
+def test_an_answers_sources_are_shown_and_outlive_a_reload(site, page):
+    site.ask(page, "Abroad?", call("search_knowledge", query="shipping"), "\N{TEACUP WITHOUT HANDLE} Yes [1], yes [1].")
+    for _ in range(2):
+        expect(button(page, "Regenerate")).to_be_visible()
+        page.locator(".answer").get_by_text("[1] Shipping").click()
+        expect(page.locator(".source blockquote")).to_contain_text("We ship to all of Europe.")
+        page.reload()
+
+
 def test_stop_works_from_another_tab_and_keeps_the_text(site, context, page):
     model_call = site.ask(page, "Hi", say("Hello ", "wor", end="stall"))
     shows(page, "Hi", "Hello wor")

@@ -18,6 +18,20 @@ const draw = {
     for (const name of files) add(prompt, "div", "file", name);
   },
   text: ({ text }) => (log.lastChild?.className === "answer" ? log.lastChild : add(log, "div", "answer")).append(text),
+  citations({ citations }) {
+    const answer = log.lastChild;
+    if (answer?.className !== "answer") return;
+    const characters = [...answer.textContent]; // the server counts code points
+    const markerOf = ({ start, end }) => characters.slice(start ?? 0, end ?? 0).join("").match(/^\[[\d, ]+\]$/)?.[0] ?? "";
+    const sources = new Map(citations.map((each) => [`${each.url} ${each.title} ${each.quote}`, each]));
+    for (const citation of sources.values()) {
+      const { url, title, quote } = citation;
+      const source = add(answer, "details", "source");
+      add(source, "summary", "", `${markerOf(citation)} ${title || url || "Source"}`.trim());
+      if (quote) add(source, "blockquote", "", quote);
+      if (/^https?:\/\//i.test(url)) Object.assign(add(source, "a", "", url), { href: url, target: "_blank", rel: "noreferrer" });
+    }
+  },
   note: ({ text }) => add(log, "div", "note", text),
   tool_call({ id, name, arguments: given }) {
     tools.set(id, add(log, "details", "tool"));
