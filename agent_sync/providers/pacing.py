@@ -220,6 +220,7 @@ class Allowance:
     def __init__(self, sent: Sent, reading: Reading) -> None:
         self._as_of, self._reading, self._counts_tokens = sent, reading, "tokens" in reading.name
         self._drawn = self._estimated = 0.0
+        self._most_seen = reading.remaining
 
     def read(self, sent: Sent, reading: Reading) -> None:
         """Take the headers of the answer to `sent`."""
@@ -229,20 +230,26 @@ class Allowance:
             refilled = seconds * reading.limit / 60
             self._drawn = 0.95 * self._drawn + self._reading.remaining + refilled - reading.remaining
             self._estimated = 0.95 * self._estimated + sent.tokens - self._as_of.tokens
-        self._as_of, self._reading = sent, reading
+        self._as_of, self._reading, self._most_seen = sent, reading, max(self._most_seen, reading.remaining)
 
     def ready_at(self, size: float, last: Sent) -> float:
         """When there will be room for a call of this many tokens, after all up to `last`."""
-        _, limit, remaining, reset = self._reading
+        name, limit, remaining, reset = self._reading
         rate = limit / 60
         capacity = min(remaining + reset * rate, limit)
         if self._counts_tokens:
-            scale = min(max(self._drawn / self._estimated, 0.02), 50) if self._estimated > 3 * size else 1
+            if remaining > limit / 2:  # our estimate may be far too high, as for input that the vendor has cached
+                return -inf
+            guess = 0 if "output" in name else 1
+            scale = min(max(self._drawn / self._estimated, 0), 50) if self._estimated > 3 * size else guess
             margin = min(capacity, rate) / 3  # for what the estimates miss
             needed, taken = scale * size + margin, scale * (last.tokens - self._as_of.tokens)
         else:
             needed, taken = 1, last.calls - self._as_of.calls
-        return self._as_of.at + (taken + min(needed, capacity) - remaining) / rate
+        wanted = taken + min(needed, capacity)
+        seconds = (wanted - remaining) / rate
+        # A gateway may count over less than a minute, but its allowance is whole at the reset all the same.
+        return self._as_of.at + (min(seconds, reset) if wanted <= self._most_seen else seconds)
 
 
 class Throttle:

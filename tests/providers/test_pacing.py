@@ -4,7 +4,7 @@ from datetime import datetime, timedelta, timezone
 
 import pytest
 
-from agent_sync.providers.pacing import Throttle, read_limits
+from agent_sync.providers.pacing import Reading, Throttle, read_limits
 from tests.providers.simulation import FixedWindow, Overloaded, Simulation, TokenBucket
 
 MIXED_SIZES = (20, 50, 100, 400)
@@ -79,3 +79,23 @@ def test_a_stated_limit_on_tokens_counts_what_calls_really_use():
         throttle.send(100, now)
         throttle.settle(100, tokens_used=500)
     assert now == pytest.approx(99 * 0.5, rel=0.01)
+
+
+def after_reading(name, limit, remaining, reset, size=1):
+    """A throttle that has had a whole allowance and then this one, and has sent three more calls."""
+    throttle = Throttle()
+    throttle.read(throttle.send(size, -100), [Reading(name, limit, limit, 0)])
+    throttle.read(throttle.send(size, 0), [Reading(name, limit, remaining, reset)])
+    for _ in range(3):
+        throttle.send(size, 0)
+    return throttle.ready_at(size)
+
+
+def test_a_large_prompt_is_not_held_for_limits_that_it_does_not_draw_on():
+    assert after_reading("input-tokens", 30_000, 29_900, 0.2, size=100_000) <= 0  # the vendor has it cached
+    assert after_reading("output-tokens", 8000, 3000, 40, size=20_000) <= 0
+    assert after_reading("input-tokens", 30_000, 10_000, 40, size=5000) > 10
+
+
+def test_a_limit_for_less_than_a_minute_is_waited_for_only_until_its_reset():
+    assert after_reading("requests", 20, 0, 0.5) == 0.5
