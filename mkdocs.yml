@@ -26,6 +26,10 @@ nav:
       - smart-agent.md
       - mcp.md
       - workspace.md
+  - Bulk work:
+      - bulk.md
+      - rate-limits.md
+      - evals.md
   - Hosts:
       - web.md
       - django-chat.md
