@@ -1,5 +1,6 @@
 """What the page sends, and what it is shown."""
 
+import logging
 from typing import Any
 
 from pydantic import BaseModel, Field, StrictBool
@@ -27,6 +28,8 @@ _CAUSES = {
     "disconnected": "Stopped, because the page was closed.",
     "RunLostError": "The server failed during this answer.",
     "RateLimitError": "The model is too busy to answer.",
+    "ProviderTimeoutError": "The model took too long to answer.",
+    "ValueError": "The model cannot read that file.",
     "ContextOverflowError": "This chat is too long for the model. Please begin a new one.",
 }
 
@@ -39,6 +42,12 @@ class Turn(BaseModel):
     file_name: str | None = Field(None, max_length=255)
     replacing: str | None = None
     decisions: dict[str, StrictBool] | None = None
+
+
+def refuse(error: Exception) -> int:
+    """The status for one of the `REFUSALS`. Its details go only to the server's log."""
+    logging.getLogger(__name__).warning("Refused with %s: %s", type(error).__name__, error)
+    return next(status for kind, status in REFUSALS.items() if isinstance(error, kind))
 
 
 def start(chat: Conversation, body: bytes) -> EventStream:
@@ -60,6 +69,7 @@ def history(chat: Conversation) -> dict[str, Any]:
     note = None
     if last and not is_running and last.status in _ENDINGS:
         note = _CAUSES.get(last.reason or "", _ENDINGS[last.status])
+    was_turned_away = last and (last.status == "blocked" or last.reason == "ValueError")  # and so was never stored
     waiting = {call.call_id for call in pending}
     events = [event for message in messages for event in _events(message) if event[1].get("id") not in waiting]
     if note and events and events[-1][0] == "note":
@@ -69,7 +79,7 @@ def history(chat: Conversation) -> dict[str, Any]:
         "running": is_running,
         "pending": [{"id": call.id, "call_id": call.call_id, "summary": describe(call)} for call in pending],
         "note": note,
-        "again": None if last and last.status == "blocked" else _again(messages),
+        "again": None if was_turned_away else _again(messages),
     }
 
 

@@ -20,9 +20,7 @@ class Refusals(MiddlewareMixin):
     """Answers a conversation's refusals, such as a second tab's message, with their HTTP status."""
 
     def process_exception(self, request, error):
-        return next(
-            (HttpResponse(status=code) for kind, code in page.REFUSALS.items() if isinstance(error, kind)), None
-        )
+        return HttpResponse(status=page.refuse(error)) if isinstance(error, tuple(page.REFUSALS)) else None
 
 
 def conversation(request, id):

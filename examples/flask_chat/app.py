@@ -12,8 +12,8 @@ from examples.chat.assistant import make_agent
 app = Flask(__name__, static_folder=files.STATIC, template_folder=files.TEMPLATES)
 app.config.update(SECRET_KEY=files.secret_key(), SESSION_COOKIE_SAMESITE="Lax", MAX_CONTENT_LENGTH=7_000_000)
 app.json.sort_keys = False  # a tool's arguments keep their order
-for kind, status in page.REFUSALS.items():
-    app.register_error_handler(kind, lambda error, status=status: ("", status))
+for kind in page.REFUSALS:
+    app.register_error_handler(kind, lambda error: ("", page.refuse(error)))
 
 agent = make_agent()
 store = SQLiteStore(files.DATA / "flask.sqlite3")

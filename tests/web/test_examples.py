@@ -257,6 +257,21 @@ def test_an_upload_reaches_the_model_and_a_refused_one_spoils_nothing(site, page
     assert "image_url" not in json.dumps(site.model.requests[-1].body)
 
 
+def test_a_file_that_the_model_cannot_read_gives_its_message_back(site, page):
+    def send_archive():
+        page.locator("#file").set_input_files({"name": "a.zip", "mimeType": "application/zip", "buffer": b"PK\3\4"})
+        page.get_by_label("Message").fill("Read this")
+        button(page, "Send").click()
+
+    send_archive()
+    complains(page, "unable to read its file", keeping="Read this")
+    site.ask(page, "Hi", "Hello")
+    shows(page, "Hi", "Hello", "Regenerate")
+    send_archive()
+    shows(page, "Hi", "Hello", "The model cannot read that file.")
+    expect(page.get_by_label("Message")).to_have_value("Read this")
+
+
 def test_a_new_chat_keeps_the_old_one_and_deleting_asks_first(site, page):
     titles = page.get_by_role("navigation").get_by_role("link")
     site.ask(page, "One", "A")

@@ -190,6 +190,14 @@ def test_a_reconnect_at_any_event_misses_and_repeats_nothing(format):
         assert frames({"HTTP_LAST_EVENT_ID": frame.rpartition(b"\nid: ")[2].decode()}) == everything[seen:]
 
 
+def test_a_reconnect_to_a_started_run_gets_the_text_that_the_first_response_had_taken():
+    stream = Agent(ScriptedModel(say("A", "B", "C"))).start("Hi")
+    with closing(sse(stream, cancel_on_disconnect=False)) as first:
+        advance(first, b'"B"')  # which was lost on its way to the browser
+    again = events(sse(stream, environ={"HTTP_LAST_EVENT_ID": f"{stream.run_id}:1"}))
+    assert again == [("text", {"text": "B"}), ("text", {"text": "C"}), ("done", {"status": "completed"})]
+
+
 @pytest.mark.parametrize("header", ["another:1", "1", "{}:-1", "{}:x", "{}:²", "{}:" + "9" * 5000])
 def test_a_foreign_or_broken_last_event_id_skips_nothing(header):
     stream = run("A")

@@ -41,13 +41,21 @@ class Format:
                 )
         self.whole_events = tuple(item for item in self.include if isinstance(item, type))
 
-    def frames(self, event: Event) -> Iterator[bytes]:
+    def frames(self, event: Event) -> Iterable[bytes]:
         """The server-sent events for `event`, each without its id and its closing blank line."""
+        if type(event) is MessageUpdate and event.text and not self.whole_events:  # nearly every event is one of these
+            return self._text_frames(event.text)
+        return self._frames(event)
+
+    def _text_frames(self, text: str) -> Iterable[bytes]:
+        return (b'event: text\ndata: {"text":%b}\n' % encode_json(text),)
+
+    def _frames(self, event: Event) -> Iterator[bytes]:
         if isinstance(event, self.whole_events):
             yield _frame(event.type, self.whole(event))
         match event:
             case MessageUpdate(text=text) if text:
-                yield _frame("text", {"text": text})
+                yield from self._text_frames(text)
             case MessageUpdate(reasoning=text) if text and "reasoning" in self.include:
                 yield _frame("reasoning", {"text": text})
             case MessageEnd(AssistantMessage() as answer, committed=True):

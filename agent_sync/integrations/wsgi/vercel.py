@@ -54,8 +54,13 @@ class VercelFormat(Format):
         self._parts = 0
         self._in_step = False
 
-    def frames(self, event: Event) -> Iterator[bytes]:
-        yield from (b"data: %b\n" % encode_json(chunk) for chunk in self._chunks(event))
+    def _text_frames(self, text: str) -> Iterable[bytes]:
+        if self._open_part == "text":
+            return (b'data: {"type":"text-delta","id":"%d","delta":%b}\n' % (self._parts, encode_json(text)),)
+        return map(_frame, self._delta("text", text))
+
+    def _frames(self, event: Event) -> Iterator[bytes]:
+        yield from map(_frame, self._chunks(event))
         if isinstance(event, AgentEnd):
             yield b"data: [DONE]\n"
 
@@ -121,6 +126,10 @@ class VercelFormat(Format):
             yield {"type": "error", "errorText": summary.get("error", "The run failed.")}
         else:
             yield {"type": "finish", "finishReason": _FINISH_REASONS[result.status]}
+
+
+def _frame(chunk: dict[str, Any]) -> bytes:
+    return b"data: %b\n" % encode_json(chunk)
 
 
 def _tool_input(call_id: str, call: ToolCall | HostedCall) -> dict[str, Any]:

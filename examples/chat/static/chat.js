@@ -109,11 +109,12 @@ function send(turn, pending) {
       if (name === "prompt") promptId = data.id;
       show(name, data);
     }
-    const { events } = await refresh(signal);
+    const { events, note } = await refresh(signal);
     // A blocked message, or an edit that got no answer, is not stored. Its author gets it back.
     if (isTyped && !input.value && !events.some(([, data]) => promptId && data.id === promptId)) {
       input.value = turn.text;
       if (turn.replacing) edit({ id: turn.replacing, text: turn.text });
+      if (!note) complain("That was not taken. The model may be unable to read its file."); // a chat not yet stored
     }
   });
 }
