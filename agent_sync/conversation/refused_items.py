@@ -66,6 +66,8 @@ class RefusedItems(Plugin):
     Of the first `start` messages, only the `noted` ones have any `meta`, so the rest need not be looked at.
     """
 
+    hook_order = 100  # after any plugin that replaces an answer, and so might lose its record
+
     def __init__(self, start: int = 0, noted: Sequence[Message] = ()) -> None:
         self._start, self._noted = start, noted
 

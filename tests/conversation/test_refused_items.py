@@ -7,6 +7,7 @@ import pytest
 
 from agent_sync import (
     Agent,
+    AssistantMessage,
     ContextOverflowError,
     Conversation,
     Limits,
@@ -19,6 +20,7 @@ from agent_sync import (
 )
 from agent_sync.conversation.refused_items import LEFT_OUT
 from agent_sync.testing import Reply, ScriptedModel, call, refuse, say
+from tests.support import hooks
 
 PNG = b"\x89PNG\r\n\x1a\n"
 GOOD, BAD = (Media.from_bytes(PNG + content, "image/png") for content in (b"a good picture", b"a corrupt one"))
@@ -176,6 +178,13 @@ def test_the_record_serves_each_turn_of_a_run_and_a_fork():
     last = chat.say("Sorry.").messages[-1]
     asked = len(model.requests)
     assert chat.open().fork(at=last.id).prompt("Again.").content == "Done." and len(model.requests) == asked + 2
+
+
+def test_the_record_outlasts_a_plugin_that_rewrites_answers():
+    rewrite = hooks(after_model=lambda run, message: AssistantMessage(text="Rewritten.", provider="p"))
+    rewrite.hook_order = 5
+    chat = Chat(Agent(picky("poison"), plugins=[rewrite]))
+    assert [chat.say(text).content for text in ("poison", "Sorry.", "More.")] == ["", "Rewritten.", "Rewritten."]
 
 
 def test_version_1_of_the_record_is_read_and_a_later_one_is_refused():
