@@ -31,13 +31,13 @@ _ARGUMENT_KEYS = {"arguments", "parameters", "args", "input", "action_input"}
 
 def names_called_in(answer: str) -> Iterator[str]:
     """The tools that it may have meant to call. Markup that is quoted as code within other words is not a call."""
-    text = (
-        re.sub(_WRAPPING, "", answer.strip()).strip() if answer.lstrip().startswith(("```", "<|")) else answer.strip()
-    )
+    text = answer.strip()
+    if text.startswith(("```", "<|")):
+        text = re.sub(_WRAPPING, "", text).strip()
     if match := re.fullmatch(_LIKE_PYTHON, text):
         yield match[1]
-    if text.endswith(("}", "]")) and (last := re.search(r"(?m)^[\[{]", text)):
-        yield from _names_in_json(text[last.start() :])
+    if text.endswith(("}", "]")) and (opening := re.search(r"(?m)^[\[{]", text)):
+        yield from _names_in_json(text[opening.start() :])
     if any(sign in text for sign in ("<", "[TOOL_CALLS]", "to=functions", "default_api", "Action Input:")):
         unquoted = re.sub(_QUOTED, "", text)
         for markup in _MARKUP:
