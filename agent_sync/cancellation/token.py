@@ -84,7 +84,7 @@ class CancellationToken(threading.Event):
     @property
     def is_cancellation_requested(self) -> bool:
         """Whether it has been cancelled."""
-        if not self._cause and not self._links:
+        if not self._cause and not self._links and (self._parents or self._flags or self._expires < inf):
             self._catch_up(_is_raised_unwatched)
         return bool(self._cause)
 
@@ -103,7 +103,7 @@ class CancellationToken(threading.Event):
 
         A slow flag is one whose last read took over 100 ms. What a flag raises is logged, unless it must `propagate`.
         """
-        if not self._cause:
+        if not self._cause and (self._parents or self._flags or self._expires < inf):
             self._catch_up(lambda _, flag: (slow_flags or not flag.is_slow) and flag.is_raised(propagate))
         return bool(self._cause)
 

@@ -115,7 +115,7 @@ class ModelCall:
             chunks = self._model.stream(self._request, token)
             try:
                 for count, chunk in enumerate(chunks, 1):
-                    if token.is_cancellation_requested:
+                    if self._is_cancelled:
                         break
                     if not (isinstance(chunk, Chunk) and isinstance(chunk.text, str)):
                         raise TypeError(f"A model must yield chunks such as TextDelta('text'), not {chunk!r:.80}.")

@@ -41,6 +41,6 @@ def estimate_request(request: ModelRequest) -> int:
 
 def estimate_body(body: bytes, messages: Sequence[Message]) -> int:
     """Input tokens of a request, quickly, from the size of its JSON. A file counts the same whatever its size."""
-    media = [each for message in messages for each in getattr(message, "media", ())] if len(body) > 8000 else ()
+    media = [each for message in messages for each in getattr(message, "media", ())]
     text_bytes = max(len(body) - sum(len(each.data or "") for each in media), 0)
     return text_bytes // _BYTES_PER_TOKEN + _TOKENS_PER_MEDIA * len(media)

@@ -160,7 +160,7 @@ class Exchange:
     def _account(self) -> int:
         """Equal for requests that carry the same key. An AWS signature names its key before the first comma."""
         headers = {**self._endpoint.base_url.headers, **self._credentials, **self._endpoint.headers}
-        keys = (value.partition(",")[0] for name, value in headers.items() if _is_secret(name))
+        keys = [headers[name].partition(",")[0] for name in filter(_is_secret, headers)]
         return hash((*keys, *self._endpoint.base_url.secrets))
 
     def _stalled(self) -> ProviderError:

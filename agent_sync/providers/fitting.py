@@ -67,8 +67,8 @@ def fit_request(
 ) -> FittedRequest:
     """A request that the model's server will accept, and that means the same."""
     fitted = FittedRequest(model, settings, profile, stream, request.messages, request.instructions)
-    if [message for message in request.messages if message.role != "system" and message.media]:  # type: ignore[union-attr]
-        fitted.messages = list(_with_fitted_media(request.messages, model, profile))
+    if [message for message in request.messages if getattr(message, "media", None)]:
+        fitted.messages, fitted.has_media = list(_with_fitted_media(request.messages, model, profile)), True
     if request.tools:
         _fit_tools(fitted, request)
     if request.output_schema:

@@ -251,7 +251,7 @@ class HttpModel:
             error.provider = self.provider
             raise
         body = encode_json(self._body(wire, request))
-        ticket = endpoint.ticket(self.name, estimate_body(body, request.messages), token)
+        ticket = endpoint.ticket(self.name, estimate_body(body, request.messages if request.has_media else ()), token)
 
         def read_to_first_output() -> tuple[list[Chunk], Generator[Chunk, None, None]]:
             head, rest = [], Exchange(endpoint, wire, url, body, ticket, status).chunks()

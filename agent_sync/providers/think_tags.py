@@ -21,6 +21,8 @@ def _read_opening(chunks: Iterator[Chunk], opening: str, closing: str) -> Iterat
                 yield ReasoningDelta(held) if place == "inside" else TextDelta(held)
                 held = ""
             yield chunk
+            if place == "before" and type(chunk) is ToolCallDelta:  # the answer has begun
+                return
             continue
         held += chunk.text
         if place == "before":

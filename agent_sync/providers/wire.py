@@ -102,6 +102,7 @@ class FittedRequest:
     output_schema: Json | None = None
     is_strict = False
     wants_json = False
+    has_media = False
 
     def __init__(
         self,

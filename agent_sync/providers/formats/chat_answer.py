@@ -67,7 +67,9 @@ class ChatAnswer:
             raise stream_error(groq)
         usage = payload.get("usage") or groq.get("usage")
         # A server that was asked for several answers sends their pieces mixed. The first is ours.
-        if choice := next((each for each in payload.get("choices") or () if not each.get("index")), None):
+        for choice in payload.get("choices") or ():
+            if choice.get("index"):
+                continue
             if delta := choice.get(key):
                 yield from self._read_delta(delta, whole=key == "message")
             if tokens := (choice.get("logprobs") or {}).get("content"):
@@ -79,6 +81,7 @@ class ChatAnswer:
                 self.finish_reason = reason
                 yield ANSWER_IS_WHOLE
             usage = usage or choice.get("usage")
+            break
         if usage:
             yield _read_usage(usage)
 
@@ -94,7 +97,8 @@ class ChatAnswer:
         return Finish(stop_reason, replay or None)
 
     def _read_delta(self, delta: Json, whole: bool) -> Iterator[Chunk]:
-        reasoning = "".join([self._read_detail(detail, whole) for detail in delta.get("reasoning_details") or ()])
+        details = delta.get("reasoning_details")
+        reasoning = "".join([self._read_detail(detail, whole) for detail in details]) if details else ""
         name = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
         if (plain := delta.get(name)) and isinstance(plain, str):
             self._reasoning_in, reasoning = name, plain
