@@ -20,6 +20,7 @@ from agent_sync.log import log
 from agent_sync.messages import AssistantMessage, Message
 from agent_sync.plugin import Plugin, Run
 from agent_sync.providers.estimate import estimate_messages
+from agent_sync.providers.faults import http_error
 
 LEFT_OUT = "agent_sync.left_out"
 _VERSION = 1
@@ -79,6 +80,8 @@ class RefusedItems(Plugin):
             run.add_plugin(_Notes(search))
 
     def on_model_error(self, run: Run, error: Exception) -> bool:
+        if not isinstance(error, ProviderError) and isinstance(status := getattr(error, "status_code", None), int):
+            error = http_error(status, {}, str(error))  # a vendor's own SDK raised it, as beneath a LangChain model
         return _may_be_about_an_item(error) and self._try_another_way(run, error)
 
     def after_model(self, run: Run, message: AssistantMessage) -> AssistantMessage | AskAgain | None:

@@ -16,11 +16,13 @@ from agent_sync import (
     StoredDataError,
     UserMessage,
     create_smart_agent,
+    from_langchain_model,
     tool,
 )
 from agent_sync.conversation.refused_items import LEFT_OUT
 from agent_sync.testing import Reply, ScriptedModel, call, refuse, say
 from tests.support import hooks
+from tests.web.servers import nginx_before
 
 PNG = b"\x89PNG\r\n\x1a\n"
 GOOD, BAD = (Media.from_bytes(PNG + content, "image/png") for content in (b"a good picture", b"a corrupt one"))
@@ -102,6 +104,24 @@ def test_a_tools_output_is_left_out_and_the_tool_is_not_run_again(prompt, output
     chat = Chat(Agent(model, tools=tools))
     assert [chat.say(each).status for each in ("Do it.", prompt)] == ["error", "completed"]
     assert ran == [1] and "Paid." in sent(model.requests[-1]) and "was left out" in sent(model.requests[-1])
+
+
+@pytest.mark.parametrize(
+    "item", [Media.from_bytes(PNG * 400_000, "image/png"), "log line\n" * 900_000], ids=["file", "text"]
+)
+def test_what_nginx_finds_too_large_is_left_out(server, item):
+    server.script("Hello.", "Hello.")
+    with nginx_before(int(server.url.rpartition(":")[2])) as port:
+        chat = Chat(Agent(server.model(base_url=f"http://127.0.0.1:{port}/v1")))
+        results = [chat.say(each) for each in ("Hi.", ["Read this.", item], "Never mind.")]
+    assert (results[1].error.status_code, results[2].content) == (413, "Hello.")
+
+
+def test_a_refusal_that_another_sdk_raises(server):
+    chat_model = pytest.importorskip("langchain_openai").ChatOpenAI(base_url=f"{server.url}/v1", api_key="k", model="m")
+    server.script(lambda request: REFUSALS["filter"] if "poison" in json.dumps(request.body) else "Hello.")
+    chat = Chat(Agent(from_langchain_model(chat_model)))
+    assert [chat.say(text).status for text in ("poison", "Sorry.")] == ["error", "completed"]
 
 
 def test_what_got_half_an_answer_was_accepted():
