@@ -18,9 +18,10 @@ from tests.web.servers import events, read_until, visit
 SITE = "tests.web.apps.conversation_site"
 CONFIGURATION = """
 import os
-from agent_sync.integrations.wsgi import drain_on_sigterm
 
 def post_worker_init(worker):
+    from agent_sync.integrations.wsgi import drain_on_sigterm
+
     drain_on_sigterm(grace=float(os.environ["GRACE"]))
 """
 WORKERS = {
@@ -67,7 +68,7 @@ def site(server, tmp_path):
 
 
 @pytest.mark.parametrize("worker", WORKERS)
-def test_sigterm_keeps_the_text_and_ends_each_stream(site, worker):
+def test_sigterm_keeps_the_text_and_ends_each_stream(site, worker, capfd):
     site.model.script(lambda request: say("Half", end="stall"))
     with site.running(worker) as process:
         with visit(site.port, "/start/abandoned") as client:
@@ -77,6 +78,7 @@ def test_sigterm_keeps_the_text_and_ends_each_stream(site, worker):
         for rest in responses:  # a body that was cut would raise here
             assert events(rest) == [("done", {"status": "cancelled", "reason": "shutdown"})]
         assert process.wait(3 * PATIENCE) == (0 if WORKERS[worker] else -signal.SIGTERM)
+    assert not re.search("had not ended|Traceback|Warning", capfd.readouterr().err)
     for id in ("abandoned", "stream", "start"):
         chat = site.chat(id)
         assert (texts(chat.messages), chat.last_run.reason, chat.is_running) == (["Hi", "Half"], "shutdown", False)

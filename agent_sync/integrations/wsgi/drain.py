@@ -10,8 +10,9 @@ from __future__ import annotations
 import atexit
 import os
 import signal
+import time
 from math import inf
-from time import monotonic, sleep
+from time import monotonic
 from types import FrameType
 from typing import Any
 from weakref import ref
@@ -34,6 +35,8 @@ def drain_on_sigterm(grace: float = 20) -> None:
     Call it once in each worker, on the main thread, after the server has set its own handlers. In gunicorn.conf.py:
 
         def post_worker_init(worker):
+            from agent_sync.integrations.wsgi import drain_on_sigterm  # here, so that gevent can patch first
+
             drain_on_sigterm()
 
     Args:
@@ -100,7 +103,7 @@ class _Drain:
         self._drain()
         self._is_finished = True
         if self._servers_handler == signal.SIG_DFL:  # the signal was to end the process, and only the handler can
-            sleep(_LOOK_SECONDS)  # for a server that writes from a buffer
+            time.sleep(_LOOK_SECONDS)  # for a server that writes from a buffer
             os.kill(self.pid, signal.SIGTERM)
 
     def _drain(self) -> None:
@@ -116,7 +119,7 @@ class _Drain:
                     stream.cancel(SHUTDOWN)
                 elif late >= _READER_SECONDS:
                     stream.leave(None)
-            sleep(_LOOK_SECONDS)
+            time.sleep(_LOOK_SECONDS)  # looked up now, so that gevent's patch applies
 
     def _unfinished(self) -> set[EventStream[Any]]:
         being_sent = {stream for each in self.responses.copy().values() if (stream := each())}
