@@ -328,6 +328,8 @@ class Conversation(Generic[OutputT]):
         """The conversation as it is now, once any run that nobody will finish has been ended."""
         if live := self._live:
             live.end_if_dropped()
+            if live.lease.is_releasing:  # the store failed, perhaps for longer than the keeper kept trying
+                live.lease.catch_up()
             self._remember(live.lease.head)
         record = Record(self._store, self.id)
         read_head(record)

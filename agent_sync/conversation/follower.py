@@ -10,7 +10,7 @@ from typing import Any
 from agent_sync._loop.log import DistantLog
 from agent_sync.agent import Agent
 from agent_sync.conversation import keeper, lease
-from agent_sync.conversation.lapse import cause_of_lapse, end_if_lapsed, read_head
+from agent_sync.conversation.lapse import end_if_lapsed, read_head
 from agent_sync.conversation.record import Claim, Head, Record, new_id
 from agent_sync.errors import StoredDataError
 from agent_sync.events import AgentEnd, Event
@@ -19,6 +19,7 @@ from agent_sync.runlog.errors import RunLostError
 from agent_sync.stores.store import Change, FullStore
 
 _LOG_SECONDS = 60  # after a run's end, for its readers to fetch the rest
+_QUIET_SECONDS = 0.5  # how often to ask whether a silent run's holder has died
 
 
 def tell_run(record: Record, run_id: str, edit: Callable[[Claim], object]) -> bool:
@@ -95,10 +96,9 @@ class _Follower:
         return True
 
     def look(self, head: str | None) -> bool:
-        claim = self._record.head.run
-        is_lapsing = claim is None or cause_of_lapse(claim) is not None
         is_behind = head != self._record.text or self._record.head.log_end > self._cursor
-        return is_behind or is_lapsing or self._has_news() or self._log() is None
+        is_quiet = time.monotonic() > self._heard_at + _QUIET_SECONDS or self._record.head.run is None
+        return is_behind or is_quiet or self._has_news() or self._log() is None
 
     def work(self) -> None:
         log = self._log()

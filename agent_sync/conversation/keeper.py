@@ -22,6 +22,7 @@ from agent_sync.stores.store import FullStore
 TICK_SECONDS = 0.05
 _PAUSE_AFTER_FAILURE = 0.25
 _MOST_HELPERS = 4
+_NAME = "agent_sync keeper"
 
 
 class Watcher(Protocol):
@@ -82,7 +83,7 @@ class _Keeper:
             if has_work and not each.is_working:
                 each.is_working = True
                 self._jobs.put(each)
-        if self._jobs.items and len(self._helpers) < min(len(self._jobs.items), _MOST_HELPERS):
+        if self._jobs.items and len(self._helpers) < min(sum(each.is_working for each in watches), _MOST_HELPERS):
             with suppress(RuntimeError):  # no thread can be had now
                 _start(self._help)
         return store.leave_thread
@@ -114,7 +115,12 @@ def _recover_from_failure(store: FullStore) -> None:
 
 def _start(job: Callable[[], None]) -> None:
     # These are not workers, on which Django's connection would be closed after every query.
-    threading.Thread(target=job, name="agent_sync keeper", daemon=True).start()
+    threading.Thread(target=job, name=_NAME, daemon=True).start()
+
+
+def on_keeper() -> bool:
+    """Whether this thread tends other runs too, and so must not call the application's code."""
+    return threading.current_thread().name == _NAME
 
 
 _keepers: dict[Hashable, _Keeper] = {}

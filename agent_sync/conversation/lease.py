@@ -79,6 +79,8 @@ class Lease:
         self.events: list[Event] = []
         """The run's events so far. The holder adds to it."""
         self.has_begun = False
+        self.has_acted = False
+        """Whether the run has held the lease since its loop began. From then on, a lease that is lost stays lost."""
         self.has_ended = False
         self.error: Exception | None = None
         """Why it was lost."""
@@ -87,9 +89,9 @@ class Lease:
         self._copy, self._saved = stored, list(stored.messages)
         self._turn = 0 if record.head.needs_repair else last_turn(self._saved, claim.base)
         self._is_disturbed = False  # whether another writer has edited a message
-        self.has_acted = False  # whether the run has held the lease since its loop began
         self._written_at = time.monotonic()
-        self._seen: str | None = None
+        self._seen: str | None = None  # the last head in which the keeper found this lease
+        self._may_be_hidden = record.store.may_differ_by_thread
         self._release: Callable[[], None] | None = None
         self._lock, self._pid, self._patience = threading.RLock(), os.getpid(), _Patience(token)
 
@@ -215,39 +217,50 @@ class Lease:
         self._withdraw()
 
     def look(self, head: str | None) -> bool:
-        if head != self._seen:
-            self._seen, claim = head, Head.load(head).run
+        if head is None or head != self._seen:
+            claim = Head.load(head).run
             if claim and claim.id == self._claim.id:
+                self._seen = head
                 self.holder.obey(claim)
                 self._claim.log_seconds = claim.log_seconds
-            elif self.has_begun:
-                self._seen = "ask again"
+            elif self.has_begun:  # it has been lost, or this head is from before it was taken
                 return True
-        silence = time.monotonic() - self._written_at
-        if self._release or self.holder.why_abandoned() is not None:
-            return True
-        if not self.has_begun:
-            return silence > self._claim.seconds
-        has_events = len(self.events) > ((self.head.run and self.head.run.logged) or 0)
-        wait = _READ_FLUSH_SECONDS if self._claim.log_seconds else _UNREAD_FLUSH_SECONDS
-        return silence > min(wait if has_events else inf, self._claim.seconds / 4)
+        return self.is_releasing or self.holder.why_abandoned() is not None or self._is_write_due()
 
     def work(self) -> None:
         try:
             with self._lock:
-                is_late = time.monotonic() - self._written_at > self._claim.seconds
-                if self._release:
-                    self._withdraw() if is_late else self.finish_release()
-                elif (reason := self.holder.why_abandoned()) is not None:
+                if self.is_releasing and self._silence() < self._claim.seconds:
+                    self.finish_release()
+                elif not self.is_releasing and (reason := self.holder.why_abandoned()) is not None:
                     self.end_without_loop(reason)
-                elif not self.has_begun:
-                    self._withdraw()
-                elif self._seen == "ask again" and self.head.run:
-                    self.confirm()
-                else:
-                    self.renew()
+                elif self.is_releasing or not self.has_begun:
+                    self._withdraw()  # its time is up
+                elif not self._is_hidden():
+                    self.renew() if self._is_write_due() else self.confirm()
         except (ConversationConflictError, ConversationBusyError):
             self._withdraw()
+
+    def _silence(self) -> float:
+        return time.monotonic() - self._written_at
+
+    def _is_write_due(self) -> bool:
+        if not self.has_begun:
+            return self._silence() > self._claim.seconds
+        claim = self.head.run
+        wait = (
+            _READ_FLUSH_SECONDS if self._claim.log_seconds or (claim and claim.log_seconds) else _UNREAD_FLUSH_SECONDS
+        )
+        has_events = len(self.events) > (claim.logged if claim else 0)
+        return self._silence() > min(wait if has_events else inf, self._claim.seconds / 4)
+
+    def _is_hidden(self) -> bool:
+        """A lease that this thread has never seen has not been lost; it may be where only the run's thread looks."""
+        if self._may_be_hidden and self._seen is None:
+            claim = Record(self._record.store, self.conversation_id).read().run
+            self._may_be_hidden = not (claim and self._is_ours(claim))
+            return self._may_be_hidden
+        return False
 
     def end_without_loop(self, reason: str) -> None:
         """Free the conversation from the run's events alone, which calls none of the application's code."""

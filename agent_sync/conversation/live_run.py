@@ -11,10 +11,11 @@ from math import inf
 from time import monotonic
 from typing import Any
 
-from agent_sync._loop.driver import drive, finish, invoke
+from agent_sync._loop.driver import invoke
 from agent_sync._loop.log import LocalLog
-from agent_sync._loop.streams import OWN_THREAD, InlineStream, LogStream, Stepper, run_on_worker
+from agent_sync._loop.streams import OWN_THREAD, EventStream, InlineStream, LogStream, Stepper, run_on_worker
 from agent_sync.cancellation.workers import spawn
+from agent_sync.conversation.keeper import on_keeper
 from agent_sync.conversation.lease import Holder, Lease
 from agent_sync.conversation.plan import Plan
 from agent_sync.conversation.record import Claim, Record
@@ -94,7 +95,7 @@ class LiveRun(Plugin, Holder):
         self._stream, self._stepper = weakref.ref(stream), stream.stepper
         return stream
 
-    def start(self) -> LogStream[Any]:
+    def start(self) -> EventStream[Any]:
         """Inside a transaction the worker would not see the lease, so the run begins with the commit."""
         run, log = self.run, self.log
 
@@ -102,13 +103,10 @@ class LiveRun(Plugin, Holder):
             log.before_waiting = None
             run_on_worker(run, log)
 
+        if self._store.is_bound_to_thread():  # no worker could reach the store, so the reader's thread does the work
+            return self.stream()
         log.before_waiting = until_commit(self._store)
-        if self._store.is_shared():
-            self._store.after_commit(begin)
-        else:  # no other thread can reach the store
-            self._store.refuse_transaction()
-            log.before_waiting = None
-            finish(run, drive(run))
+        self._store.after_commit(begin)
         return LogStream(log, owns_run=True)
 
     @property
@@ -138,7 +136,7 @@ class LiveRun(Plugin, Holder):
         """Whether the run ended, and its listeners heard so, within `timeout`."""
         until = inf if timeout is None else monotonic() + timeout
         stepper = self._stepper
-        if self.log.is_own_thread and not stepper and not self.log.ended.is_set():
+        if self.log.is_own_thread and not self.log.ended.is_set():
             raise RuntimeError(OWN_THREAD)
         if self.log.before_waiting:
             self.log.before_waiting()
@@ -174,8 +172,7 @@ class LiveRun(Plugin, Holder):
         if claim.stops_after_turn:
             self.run.stop_after_turn()
         if claim.stop is not None and not self.run.token.is_cancellation_requested:
-            # A token's listeners are the application's code, which must not hold up the keeper.
-            self.run.cancel(claim.stop) if self.log.is_own_thread else spawn(partial(self.run.cancel, claim.stop))
+            _run_listeners(partial(self.run.cancel, claim.stop))
         self._count_readers(claim)
 
     def _count_readers(self, claim: Claim) -> None:
@@ -214,7 +211,7 @@ class LiveRun(Plugin, Holder):
             self._store.refuse_transaction()
             self.lease.confirm()
         elif type(event) is AgentStart:
-            self.log.writer = threading.get_ident()
+            self.log.writer = None if self._stepper else threading.get_ident()
             self.lease.begin(is_watched=self._is_watched)
             self._store.refuse_transaction()
             if not self._is_taken_late:
@@ -297,6 +294,11 @@ class LiveRun(Plugin, Holder):
         self.log.append(event)
         if type(event) is AgentEnd:
             self.log.readers.stop_waiting()
+
+
+def _run_listeners(cancel: Callable[[], object]) -> None:
+    """A token's listeners are the application's code, which must not hold up the keeper."""
+    spawn(cancel) if on_keeper() else cancel()
 
 
 def until_commit(store: FullStore) -> Callable[[], None]:

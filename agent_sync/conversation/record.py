@@ -104,7 +104,7 @@ class Head:
             return cls()
         data = check_envelope("conversation", CONVERSATION_VERSION, parse("conversation", text.partition("\n")[0]))
         if "serial" not in data:
-            data |= {"serial": "old", "epoch": data.get("revision"), "needs_repair": True}
+            data |= {"serial": "old", "birth": "old", "epoch": data.get("revision"), "needs_repair": True}
         del data["format"], data["version"]
         try:
             head = cls(**data)

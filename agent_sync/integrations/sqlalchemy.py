@@ -85,9 +85,11 @@ class SQLAlchemyStore(SQLStore):
     def place(self) -> Hashable:
         return self._engine
 
+    def is_bound_to_thread(self) -> bool:
+        return isinstance(self._engine.pool, sa.pool.SingletonThreadPool)  # SQLite in memory: a database for each
+
     def is_shared(self) -> bool:
-        # These pools give each thread a database of its own, or all threads one connection.
-        return not isinstance(self._engine.pool, sa.pool.SingletonThreadPool | sa.pool.StaticPool)
+        return super().is_shared() and not isinstance(self._engine.pool, sa.pool.StaticPool)  # one connection for all
 
     @contextmanager
     def _reading(self) -> Iterator[Execute]:

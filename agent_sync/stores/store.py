@@ -149,14 +149,21 @@ class FullStore(ABC):
 
     # The rest is for stores whose connections belong to threads, as Django's do.
 
+    may_differ_by_thread = False
+    """Whether a thread may, unknown to the store, be in a transaction or a schema that other threads do not see."""
+
     @property
     def place(self) -> Hashable:
         """Equal for store objects that reach the same data, so that one thread can watch over all their runs."""
         return id(self)
 
+    def is_bound_to_thread(self) -> bool:
+        """Whether other threads will never see what this one writes, as inside a test's transaction."""
+        return False
+
     def is_shared(self) -> bool:
-        """Whether other threads will see what this one writes. Inside a test's transaction they never do."""
-        return True
+        """Whether other threads may use the store at any moment, to renew leases and follow runs."""
+        return not self.is_bound_to_thread()
 
     def refuse_transaction(self) -> None:  # noqa: B027
         """Raise if a rollback of the caller's could undo what this thread writes."""
@@ -172,10 +179,12 @@ class FullStore(ABC):
 class BasicStore(FullStore):
     """Makes the five methods of a `Store` serve runs. The run log goes in the head, one entry to a line."""
 
+    may_differ_by_thread = True
+
     def __init__(self, store: Store) -> None:
         self._store = store
         if isinstance(store, FullStore):
-            for name in ("is_shared", "refuse_transaction", "after_commit", "leave_thread"):
+            for name in ("is_bound_to_thread", "is_shared", "refuse_transaction", "after_commit", "leave_thread"):
                 setattr(self, name, getattr(store, name))
 
     @property

@@ -1,6 +1,10 @@
 import itertools
 import json
 import sys
+import threading
+from collections import defaultdict
+from contextvars import ContextVar
+from functools import partialmethod
 
 import pytest
 
@@ -92,6 +96,8 @@ def test_a_cut_text_that_cannot_be_saved_makes_the_run_an_error(server, open_cha
             run.cancel()
     assert isinstance(caught.value.__cause__, OSError if fault == "failure" else ConversationConflictError)
     check_run(events, run.result())
+    store.failing = ()
+    assert texts(open_chat(store).messages) == (["Hi", "Hel"] if fault == "failure" else [])
 
 
 def test_a_turn_writes_only_its_own_messages_and_reads_none():
@@ -191,3 +197,21 @@ def test_a_write_that_lands_while_messages_are_read_is_not_taken_for_damage(firs
 
     store.rows_between = rows_between
     assert reader.messages == writer.messages and reader.messages[-1].text == "Second"
+
+
+@pytest.mark.parametrize("local", ["thread", "context"])
+def test_a_store_of_your_own_may_depend_on_the_thread_or_the_context(local):
+    """The first is what a store on an ORM looks like inside a transaction, and the second one for each tenant."""
+    tenant, stores = ContextVar("tenant", default="nobody"), defaultdict(MemoryStore)
+
+    class Routed:
+        def _call(self, name, *arguments):
+            return getattr(stores[threading.get_ident() if local == "thread" else tenant.get()], name)(*arguments)
+
+        head, rows, write = partialmethod(_call, "head"), partialmethod(_call, "rows"), partialmethod(_call, "write")
+        ids, delete = partialmethod(_call, "ids"), partialmethod(_call, "delete")
+
+    tenant.set("acme")
+    chat = Conversation(Agent(ScriptedModel(say(*"abc", gap=0.1))), store=Routed())
+    assert chat.stream("Hi").result().messages == chat.messages and chat.messages[-1].text == "abc"
+    assert sum(len(each.ids()) for each in list(stores.values())) == 1

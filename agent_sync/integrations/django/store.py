@@ -49,6 +49,7 @@ class DjangoStore(SQLStore):
         " VALUES (:key, :id, :new, :now, :owner, :title)"
     )
     _duplicate = IntegrityError
+    may_differ_by_thread = True
 
     def __init__(self, using: str = DEFAULT_DB_ALIAS) -> None:
         self.using = using
@@ -57,8 +58,8 @@ class DjangoStore(SQLStore):
     def place(self) -> Hashable:
         return DjangoStore, self.using
 
-    def is_shared(self) -> bool:
-        return not any(map(_is_a_tests, connections[self.using].atomic_blocks))
+    def is_bound_to_thread(self) -> bool:
+        return any(map(_is_a_tests, connections[self.using].atomic_blocks))
 
     def refuse_transaction(self) -> None:
         if self._is_in_transaction():
