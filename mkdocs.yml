@@ -18,6 +18,7 @@ nav:
       - testing.md
   - Features:
       - conversations.md
+      - stores.md
       - refused-items.md
       - approvals.md
       - guardrails.md
