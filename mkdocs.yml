@@ -25,6 +25,9 @@ nav:
       - output.md
       - tracing.md
       - smart-agent.md
+      - retrieval.md
+      - memory.md
+      - tool-search.md
       - mcp.md
       - workspace.md
   - Bulk work:
