@@ -27,7 +27,7 @@ from weakref import WeakSet
 
 from agent_sync.cancellation.clock import call_at
 from agent_sync.cancellation.token import CancellationToken, ScopedToken, TokenLike, ambient_token, token_sources
-from agent_sync.cancellation.workers import after_fork
+from agent_sync.cancellation.workers import after_fork, spawn
 from agent_sync.errors import AbortError, is_interrupt
 
 T = TypeVar("T")
@@ -196,9 +196,12 @@ class _Alarm:
 
     def set(self) -> None:
         due = self._wait.due_at()
-        if due <= monotonic() and not self._stop_is_slow:
-            self._ring()
-        elif due < inf:
+        if due <= monotonic():
+            if not self._stop_is_slow:
+                return self._ring()
+            with suppress(RuntimeError):  # out of threads, so the clock's own must do
+                return spawn(self._ring)
+        if due < inf:
             self.links.append(call_at(due, self._ring))
 
     def end(self) -> None:

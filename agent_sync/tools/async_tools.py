@@ -34,8 +34,8 @@ def steps_of(coroutine: Coroutine[Any, Any, Any], ctx: ToolContext) -> Generator
             "An async tool is blocking the loop that this one needs; use `await agent.start(...)` there."
         )
     inbox: Inbox[Event | None] = Inbox()
-    task, emit, gives_up_at = _Task(coroutine, inbox), ctx.emit, inf
-    ctx.emit = inbox.put
+    emit, ctx.emit = ctx.emit, inbox.put
+    task, gives_up_at = _Task(coroutine, inbox), inf
     unsubscribe = ctx.token.on_cancellation_requested(task.cancel)
     try:
         while not task.has_ended or inbox.items:
