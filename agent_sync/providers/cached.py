@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sqlite3
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from difflib import unified_diff
@@ -62,6 +63,7 @@ class CachedModel:
             self.path, APPLICATION_ID, CACHE_VERSION, lambda db, version: db.execute(_TABLE), 30, write_ahead=False
         )
         self._file.close()
+        self._unsaved: deque[tuple[str, str, str, str]] = deque()
 
     def check(self, request: ModelRequest) -> None:
         """Raise `ValueError` if the model knows that it cannot take the request."""
@@ -81,9 +83,9 @@ class CachedModel:
         elif self.offline:
             raise ProviderError(self._explain_miss(asked, token), provider=self.provider)
         elif chunks := (yield from self._ask(request, token)):
-            row = key, self._server, json.dumps(asked, default=repr), _write(chunks)
+            self._unsaved.append((key, self._server, json.dumps(asked, default=repr), _write(chunks)))
             try:
-                self._execute(token, "INSERT OR IGNORE INTO calls VALUES (?, ?, ?, ?)", *row)
+                self._save(token)
             except (sqlite3.Error, OSError) as error:  # the answer is paid for, so a full disk must not lose it
                 log.warning("An answer could not be kept in %s: %s", self.path, error)
 
@@ -140,6 +142,14 @@ class CachedModel:
         """The file is open only for the statement, so that it can be deleted or replaced between two calls."""
         with self._file.connection(token) as db, closing(self._file):
             return self._file.execute_when_free(db, sql, token, *values)
+
+    def _save(self, token: CancellationToken) -> None:
+        """Write every answer that is waiting, so that many threads share one wait for the disk."""
+        with self._file.connection(token) as db, closing(self._file):
+            if rows := [self._unsaved.popleft() for _ in range(len(self._unsaved))]:
+                self._file.execute_when_free(db, "BEGIN IMMEDIATE", token)
+                db.executemany("INSERT OR IGNORE INTO calls VALUES (?, ?, ?, ?)", rows)
+                self._file.execute_when_free(db, "COMMIT", token)
 
     def __repr__(self) -> str:
         return f"CachedModel({self.provider}:{self.name}, {str(self.path)!r}, offline={self.offline})"
