@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from inspect import isclass, ismodule, isroutine
+from itertools import takewhile
 from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
@@ -26,6 +27,7 @@ from agent_sync.checks import check_text
 from agent_sync.config import is_function
 from agent_sync.conversation.conversation import Conversation, LastRun
 from agent_sync.conversation.plan import Plan
+from agent_sync.conversation.record import Head, Record
 from agent_sync.decisions import Deny
 from agent_sync.errors import AgentSyncError, ConversationBusyError, RunError
 from agent_sync.messages import CustomMessage, Message
@@ -33,7 +35,7 @@ from agent_sync.providers.identity import addresses_of, describe_messages, descr
 from agent_sync.result import RunResult
 from agent_sync.runlog.wire import with_typed_output
 from agent_sync.stores.sqlite import SQLiteStore
-from agent_sync.stores.store import FullStore, as_full
+from agent_sync.stores.store import Change, FullStore, as_full
 
 ID_VERSION = 1  # of what goes into a row's id; a change would make every journal begin again
 
@@ -128,6 +130,7 @@ class JournalRunner(LocalRunner):
         if self.is_spent():
             row.is_replayed = True
             return out_of_budget()
+        messages = self._drop_unstarted_calls(chat, messages)
 
         def adopt(plan: Plan) -> None:
             if plan.stored.messages != messages:  # another process has taken up the row since we looked
@@ -149,6 +152,22 @@ class JournalRunner(LocalRunner):
             chat.on_plan = None
         self._annotate(chat, result)
         return replace(result, new_messages=list(result.messages))
+
+    def _drop_unstarted_calls(self, chat: Conversation[Any], messages: list[Message]) -> list[Message]:
+        """If a stop came between an answer and its tools, ask again. A model that hears of it may give up."""
+        unstarted = list(takewhile(lambda each: each.role == "tool" and each.status == "not_run", reversed(messages)))
+        if not unstarted or messages[keep := len(messages) - len(unstarted) - 1].role != "assistant":
+            return messages
+
+        def edit(head: Head) -> Change:
+            if head.run or record.messages().messages != messages:
+                raise ConversationBusyError
+            return head.rewrite(messages[:keep], keep)
+
+        record = Record(self.store, chat.id)
+        record.read()
+        record.update(edit)
+        return messages[:keep]
 
     def _annotate(self, chat: Conversation[Any], result: RunResult[Any]) -> None:
         """Most rows need no note, and so no further write."""

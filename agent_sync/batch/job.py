@@ -120,30 +120,32 @@ class Job:
     def collect(self) -> Results[Any]:
         """Run every row. An interrupt goes on to the caller, with the results so far as its `agent_result`."""
         labels = index if hasattr(index := getattr(self._prompts, "index", None), "dtype") else None
-        with closing(self._runner):
-            self._prompts = prompts = list(self._prompts)
-            rows: list[Any] = [None] * len(prompts)
-            seconds: list[float | None] = [None] * len(prompts)
+        rows: list[Any] = []
+        seconds: list[float | None] = []
+        paused: dict[int, Any] = {}
 
-            paused: dict[int, Any] = {}
+        def keep(row: Row) -> None:
+            rows[row.index], seconds[row.index] = row.result, row.seconds
+            if row.conversation:
+                paused[row.index] = row.conversation
 
-            def keep(row: Row) -> None:
-                if row.conversation:
-                    paused[row.index] = row.conversation
-                rows[row.index], seconds[row.index] = row.result, row.seconds
+        def results() -> Results[Any]:
+            unbegun = self._unbegun()
+            return Results([row or unbegun for row in rows], seconds, labels, paused)
 
-            def results() -> Results[Any]:
-                unbegun = self._unbegun()
-                return Results([row or unbegun for row in rows], seconds, labels, paused)
-
-            try:
+        try:
+            with closing(self._runner):
+                self._prompts = list(self._prompts)
+                rows, seconds = [None] * len(self._prompts), [None] * len(self._prompts)
                 with closing(self._run(keep)) as ended:
                     for _ in ended:
                         pass
-            except BaseException as error:
-                vars(error)["agent_result"] = results()
-                raise
             return results()
+        except BaseException as error:
+            if rows or is_interrupt(error):
+                self._token.cancel("interrupted")
+                vars(error)["agent_result"] = results()
+            raise
 
     def stream(self) -> Generator[tuple[int, RunResult[Any]], None, None]:
         """Yield each row as it ends. If the job stops early, so does the reading of an input that has no length."""

@@ -1,4 +1,5 @@
 import json
+import random
 import sqlite3
 import subprocess
 import sys
@@ -161,7 +162,7 @@ def test_the_budget_is_for_each_sitting_and_finished_rows_are_given_even_when_it
     agent = Agent(priced(lambda request: "ok" if request.messages[-1].role == "tool" else call("mail")), tools=[mail])
     assert agent.map(["abc", *ROWS[:2]], concurrency=1, max_cost=3, journal=journal).counts["completed"] == 1
     results = agent.map([*ROWS[:3], "abc"], concurrency=1, max_cost=1, journal=journal)
-    assert [each.status for each in results] == ["completed", "limited", "limited", "completed"]
+    assert [each.status for each in results] == ["limited", "limited", "limited", "completed"]
 
 
 @pytest.mark.parametrize(
@@ -271,3 +272,24 @@ def test_a_journal_that_is_not_one_is_refused_before_anything_is_paid_for(journa
         with pytest.raises(kind, match=words):
             run(ROWS, journal=given)
     assert not model.requests and journal.read_bytes() == before
+
+
+def test_a_row_that_stopped_before_its_tools_began_ends_as_if_it_had_not(journal):
+    agent = Agent(priced(lambda request: last(request) if request.messages[1:] else call("mail")), tools=[mail])
+    assert agent.map(["Go"], journal=journal, max_cost=1)[0].messages[-1].status == "not_run"
+    assert [message.text for message in agent.map(["Go"], journal=journal)[0].messages] == ["Go", "", "sent", "sent"]
+
+
+def test_however_often_a_job_is_stopped_each_tool_runs_once(journal):
+    sent, draw = [], random.Random(0)
+
+    def send(row: str) -> str:
+        sent.append(row)
+        return row
+
+    model = ScriptedModel(lambda request: last(request) if request.messages[1:] else call("send", row=last(request)))
+    agent = Agent(model, tools=[send])
+    for sitting in range(15):
+        token = CancellationToken(timeout=draw.uniform(0, 0.003 * sitting))
+        agent.map(ROWS, concurrency=4, journal=journal, cancellation_token=token)
+    assert agent.map(ROWS, journal=journal).outputs == ROWS and sorted(sent) == sorted(ROWS)
