@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +24,40 @@ def encode_json(value: Any) -> bytes:
         return to_json(value, inf_nan_mode="null")
     except PydanticSerializationError:
         return encode_json_leniently(value).encode()
+
+
+class LongText:
+    """A string in parts, such as a file after its header, which only `encode_body` can write."""
+
+    SIZE = 2**18
+    """From this many characters, a text is worth not copying."""
+
+    def __init__(self, *parts: str) -> None:
+        self.parts = parts
+
+
+def encode_body(value: Any) -> bytes:
+    """As `encode_json`, with one copy of each `LongText`. Joining and encoding it in the usual way would make three."""
+    texts: list[LongText] = []
+    marker = os.urandom(16).hex()
+
+    def set_aside(text: object) -> str:
+        if not isinstance(text, LongText):
+            raise TypeError(f"A {type(text).__name__} cannot be written as JSON.")
+        texts.append(text)
+        return marker
+
+    try:
+        encoded = to_json(value, inf_nan_mode="null", fallback=set_aside)
+    except (PydanticSerializationError, TypeError):
+        texts.clear()
+        encoded = encode_json_leniently(value, set_aside).encode()
+    out = io.BytesIO()
+    for before, text in zip(encoded.split(marker.encode()), [*texts, LongText()], strict=True):
+        out.write(before)
+        for part in text.parts:
+            out.writelines(encode_json(part[at : at + text.SIZE])[1:-1] for at in range(0, len(part), text.SIZE))
+    return out.getvalue()
 
 
 def encode_json_leniently(value: Any, default: Callable[[Any], Any] | None = None) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields
@@ -15,7 +16,7 @@ from agent_sync.chunks import Chunk, Finish, ModelChosen, RetryNotice
 from agent_sync.errors import ProviderError
 from agent_sync.history.reading import MessageLike, read_messages
 from agent_sync.history.repair import outgoing, repair
-from agent_sync.jsontext import encode_json
+from agent_sync.jsontext import encode_body, encode_json
 from agent_sync.messages import AssistantMessage
 from agent_sync.pricing import Price
 from agent_sync.providers.accumulator import Accumulator
@@ -194,7 +195,8 @@ class HttpModel:
 
     def encode(self, request: ModelRequest) -> dict[str, Any]:
         """The JSON body for `request`."""
-        return self._body(self.wire, self._fit(request))
+        body = self._body(self.wire, fitted := self._fit(request))
+        return json.loads(encode_body(body)) if fitted.has_media else body
 
     def stream(self, request: ModelRequest, token: CancellationToken) -> Iterator[Chunk]:
         """Retry until there is output, and never after: two attempts must not be spliced."""
@@ -250,7 +252,7 @@ class HttpModel:
         except ProviderError as error:
             error.provider = self.provider
             raise
-        body = encode_json(self._body(wire, request))
+        body = (encode_body if request.has_media else encode_json)(self._body(wire, request))
         ticket = endpoint.ticket(self.name, estimate_body(body, request.messages if request.has_media else ()), token)
 
         def read_to_first_output() -> tuple[list[Chunk], Generator[Chunk, None, None]]:

@@ -35,6 +35,7 @@ from agent_sync.providers.formats.reading import (
     with_every_digit,
 )
 from agent_sync.providers.formats.transcript import (
+    file_data,
     portable_id,
     portable_name,
     system_text,
@@ -215,7 +216,7 @@ def _encode_part(part: str | Media) -> Json:
     source = (
         {"type": "url", "url": part.url}
         if part.url
-        else {"type": "base64", "media_type": part.media_type, "data": part.data}
+        else {"type": "base64", "media_type": part.media_type, "data": file_data(part)}
     )
     return {"type": "image" if part.media_type.startswith("image/") else "document", "source": source}
 

@@ -35,6 +35,7 @@ from agent_sync.providers.formats.reading import (
     with_every_digit,
 )
 from agent_sync.providers.formats.transcript import (
+    file_data,
     portable_id,
     portable_name,
     system_text,
@@ -225,7 +226,7 @@ class _Encoder:
         return value if self._profile.unsigned_reasoning or not reasoning or "signature" in reasoning else None
 
     def _media(self, media: Media) -> Json:
-        source = {"s3Location": {"uri": media.url}} if media.url else {"bytes": media.data}
+        source = {"s3Location": {"uri": media.url}} if media.url else {"bytes": file_data(media)}
         kind, _, subtype = media.media_type.partition("/")
         file = {"format": _FORMATS.get(media.media_type, subtype), "source": source}
         if kind in ("image", "audio", "video"):

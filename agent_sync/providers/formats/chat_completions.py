@@ -22,6 +22,8 @@ from agent_sync.providers.formats.transcript import (
     BRIDGE,
     GO_ON,
     OPENING,
+    file_data,
+    file_url,
     function_tools,
     lacks_question,
     portable_id,
@@ -201,12 +203,15 @@ def _encode_part(part: str | Media, pdf_part: str = "file") -> Json:
         return {"type": "text", "text": part}
     kind, _, subtype = part.media_type.partition("/")
     if kind in ("image", "video"):
-        return {"type": f"{kind}_url", f"{kind}_url": {"url": part.as_url()}}
+        return {"type": f"{kind}_url", f"{kind}_url": {"url": file_url(part)}}
     if kind == "audio":
-        return {"type": "input_audio", "input_audio": {"data": part.data, "format": subtype.replace("mpeg", "mp3")}}
+        return {
+            "type": "input_audio",
+            "input_audio": {"data": file_data(part), "format": subtype.replace("mpeg", "mp3")},
+        }
     if pdf_part == "document_url":
-        return {"type": pdf_part, pdf_part: part.as_url()}
-    return {"type": "file", "file": {"filename": part.name or "document.pdf", "file_data": part.as_url()}}
+        return {"type": pdf_part, pdf_part: file_url(part)}
+    return {"type": "file", "file": {"filename": part.name or "document.pdf", "file_data": file_url(part)}}
 
 
 def _join_content(first: Any, second: Any) -> Any:

@@ -31,7 +31,7 @@ from agent_sync.providers.formats.reading import (
     json_events,
     usage_report,
 )
-from agent_sync.providers.formats.transcript import portable_name, system_text, turns
+from agent_sync.providers.formats.transcript import file_data, portable_name, system_text, turns
 from agent_sync.providers.replay import Layout, pieces
 from agent_sync.providers.wire import ANSWER_IS_WHOLE, FittedRequest, Json, WireFormat, present
 
@@ -160,7 +160,7 @@ def _encode_part(part: str | Media) -> Json:
         return {"text": part}
     if part.url:
         return {"fileData": {"mimeType": part.media_type, "fileUri": part.url}}
-    return {"inlineData": {"mimeType": part.media_type, "data": part.data}}
+    return {"inlineData": {"mimeType": part.media_type, "data": file_data(part)}}
 
 
 def _signature(part: Json) -> Json:

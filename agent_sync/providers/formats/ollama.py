@@ -16,7 +16,14 @@ from agent_sync.providers.formats.reading import (
     ended_early,
     usage_report,
 )
-from agent_sync.providers.formats.transcript import GO_ON, function_tools, lacks_question, portable_name, system_text
+from agent_sync.providers.formats.transcript import (
+    GO_ON,
+    file_data,
+    function_tools,
+    lacks_question,
+    portable_name,
+    system_text,
+)
 from agent_sync.providers.wire import FittedRequest, Json, WireFormat, present
 
 
@@ -76,7 +83,7 @@ def _encode_message(message: Message) -> Json:
         return item | present(tool_calls=calls, thinking=message.reasoning if calls else None)
     if message.role == "tool":
         return item | present(tool_call_id=message.tool_call_id, tool_name=message.tool_name)
-    return item | present(images=[media.data for media in getattr(message, "media", ())])
+    return item | present(images=[file_data(media) for media in getattr(message, "media", ())])
 
 
 def _lines(body: Iterator[bytes]) -> Iterator[bytes]:

@@ -31,7 +31,13 @@ from agent_sync.providers.formats.reading import (
     json_events,
     usage_report,
 )
-from agent_sync.providers.formats.transcript import GO_ON, lacks_question, portable_id, portable_name
+from agent_sync.providers.formats.transcript import (
+    GO_ON,
+    file_url,
+    lacks_question,
+    portable_id,
+    portable_name,
+)
 from agent_sync.providers.profiles import Profile
 from agent_sync.providers.replay import GAP, Layout, pieces
 from agent_sync.providers.wire import FittedRequest, Json, ModelSettings, WireFormat, present
@@ -155,10 +161,10 @@ def _encode_part(part: str | Media) -> Json:
     if isinstance(part, str):
         return {"type": "input_text", "text": part}
     if part.media_type.startswith("image/"):
-        return {"type": "input_image", "image_url": part.as_url(), "detail": "auto"}
+        return {"type": "input_image", "image_url": file_url(part), "detail": "auto"}
     if part.url:
         return {"type": "input_file", "file_url": part.url}
-    return {"type": "input_file", "filename": _file_name(part), "file_data": part.as_url()}
+    return {"type": "input_file", "filename": _file_name(part), "file_data": file_url(part)}
 
 
 def _file_name(media: Media) -> str:

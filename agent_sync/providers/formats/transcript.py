@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 from hashlib import sha256
 from typing import Any
 
-from agent_sync.messages import Message, UserMessage
+from agent_sync.jsontext import LongText
+from agent_sync.messages import Media, Message, UserMessage
 from agent_sync.providers.wire import FittedRequest, Json
 
 # Turns that a strict server needs and the transcript lacks.
@@ -100,3 +101,15 @@ def portable_name(name: str) -> str:
     if name.isidentifier() and name.isascii():
         return name[:64]
     return re.sub(r"[^A-Za-z0-9_-]", "_", name[:64]) or "unnamed"
+
+
+def file_data(media: Media) -> str | LongText | None:
+    """`media.data`, for a request's body."""
+    return LongText(media.data) if media.data and len(media.data) > LongText.SIZE else media.data
+
+
+def file_url(media: Media) -> str | LongText:
+    """`media.as_url()`, for a request's body."""
+    if media.data and len(media.data) > LongText.SIZE and not media.url:
+        return LongText(f"data:{media.media_type};base64,", media.data)
+    return media.as_url()
