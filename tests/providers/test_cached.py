@@ -5,7 +5,20 @@ from pathlib import Path
 
 import pytest
 
-from agent_sync import Agent, CachedModel, CancellationToken, FallbackModel, Limits, Media, Price, StoredDataError
+from agent_sync import (
+    Agent,
+    CachedModel,
+    CancellationToken,
+    FallbackModel,
+    Limits,
+    Media,
+    Price,
+    StoredDataError,
+    TextDelta,
+    from_langchain_model,
+)
+from agent_sync.chunks import Additions, HostedCallReport
+from agent_sync.messages import Citation, HostedCall
 from agent_sync.testing import ScriptedModel, ScriptedServer, call, refuse, say
 from tests.providers.support import NO_RETRY, add
 
@@ -129,3 +142,25 @@ def test_another_programs_file_is_refused_and_left_alone(path, statement):
 def test_offline_needs_a_recording(path):
     with pytest.raises(FileNotFoundError, match="offline"):
         CachedModel(ScriptedModel(), path, offline=True)
+
+
+def test_all_parts_of_an_answer_are_replayed(path):
+    chunks = [
+        HostedCallReport(HostedCall(id="1", name="web_search", arguments={"query": "tea"}), is_done=True),
+        TextDelta("Green."),
+        Additions(citations=[Citation(url="https://example.com")], media=[Media.from_bytes(b"\x89PNG\r\n\x1a\n")]),
+    ]
+    model = ScriptedModel()
+    model.stream = lambda request, token: iter(chunks)
+    first = Agent(CachedModel(model, path)).invoke("Hi").messages[-1]
+    assert Agent(CachedModel(model, path, offline=True)).invoke("Hi").messages[-1] == first
+    assert first.hosted_calls and first.citations and first.media
+
+
+def test_a_langchain_models_settings_count(server, path):
+    chat_model = pytest.importorskip("langchain_openai").ChatOpenAI
+    server.script(lambda request: "ok")
+    for temperature in (0, 1, 0):
+        chat = chat_model(model="m", base_url=f"{server.url}/v1", api_key="scripted-key", temperature=temperature)
+        Agent(CachedModel(from_langchain_model(chat), path)).invoke("Hi")
+    assert len(server.requests) == 2 and b"scripted-key" not in path.read_bytes()
