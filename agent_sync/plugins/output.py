@@ -85,7 +85,9 @@ class TypedOutput(Plugin):
             # Once tools have given the facts and only the form is wrong, they are put away, so that a local server can
             # hold the model to the schema. Before that, it would be held to inventing the facts.
             is_only_form = all(each["type"] not in ("value_error", "assertion_error") for each in error.errors())
-            run.state[self, "has facts"] = is_only_form and any(each.role == "tool" for each in run.new_messages)
+            run.state[self, "has facts"] = is_only_form and any(
+                each.role == "tool" and not each.is_error for each in run.new_messages
+            )
             return AskAgain(
                 f"You answered:\n{message.text[:_LONGEST_ECHO]}\n\nThat is not valid ({problems})."
                 " Answer again, with only JSON that matches the schema."

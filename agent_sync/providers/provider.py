@@ -195,7 +195,8 @@ class HttpModel:
 
     def encode(self, request: ModelRequest) -> dict[str, Any]:
         """The JSON body for `request`."""
-        body = self._body(self.wire, fitted := self._fit(request))
+        fitted = self._fit(request)
+        body = self._body(self.wire.for_request(fitted), fitted)
         return json.loads(encode_body(body)) if fitted.has_media else body
 
     def stream(self, request: ModelRequest, token: CancellationToken) -> Iterator[Chunk]:
@@ -232,7 +233,7 @@ class HttpModel:
             fitted = model._fit(request)
             replays = Replays(fitted, self._origin)
             try:
-                return model, replays, *model._ask(model.wire, fitted, request.status, token)
+                return model, replays, *model._ask(model.wire.for_request(fitted), fitted, request.status, token)
             except ProviderError as error:
                 lesson = lesson_in(error.body or "") if error.status_code in (400, 404, 422) else {}
                 api = lesson.get("api")

@@ -128,7 +128,7 @@ class FittedRequest:
 
 
 class Paused(Chunk):
-    """A decoder ends with this, in place of `Finish`, if the server wants to be asked again for the rest.
+    """A decoder ends with this, in place of `Finish`, if the server must be asked again for the rest.
 
     `wire` encodes that request and decodes the rest. `finish` ends the answer as it stands.
     """
@@ -172,6 +172,10 @@ class WireFormat(Decoder):
     def check(self, settings: ModelSettings, profile: Profile) -> None:
         """Raise `ValueError` for a setting that the format itself cannot honour."""
         return
+
+    def for_request(self, request: FittedRequest) -> WireFormat:
+        """Itself, or a copy if its decoder must know what was asked."""
+        return self
 
     @abstractmethod
     def path(self, model: str, stream: bool) -> str:

@@ -32,7 +32,10 @@ def check_vendor_rules(api: str, body: Json, model: str, provider: str) -> None:
         require(body.get("reasoning_effort") == "none", "function tools with reasoning need /v1/responses")
     if provider in ("groq", "vllm") or api == "ollama":
         has_format = body.get("response_format") or body.get("format")
-        require(not (has_format and body.get("tools")), "no tool can be called under a response format")
+        is_call_format = api == "ollama" and any("arguments" in node for node in _objects(has_format))
+        require(
+            is_call_format or not (has_format and body.get("tools")), "no tool can be called under a response format"
+        )
     if api == "ollama":
         require(body.get("truncate") is False, "without truncate: false, old turns would be dropped in silence")
     if provider == "mistral":

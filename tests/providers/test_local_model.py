@@ -135,6 +135,17 @@ def test_a_typed_output_comes_from_the_tool(name):
     assert result.output.degrees == 37 and "tool" in roles(result.messages)
 
 
+@on_ollama
+def test_ollama_is_forced_to_call_a_tool():
+    def tell_joke(topic: str) -> str:
+        """Tell a joke."""
+        return "Ha."
+
+    agent = Agent(model("ollama"), instructions="You are a helpful assistant.", tools=[tell_joke])
+    result = agent.invoke("What is the capital of France?", tool_choice="tell_joke")
+    assert result.messages[2].text == "Ha."
+
+
 @each_server
 def test_logprobs_spell_the_answer_and_a_seed_repeats_it(name):
     agent = Agent(model(name, temperature=1, seed=7, logprobs=2, max_tokens=5))

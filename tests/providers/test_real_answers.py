@@ -329,3 +329,16 @@ def test_a_file_that_the_model_cannot_read_is_refused_before_it_is_kept(server):
     with pytest.raises(RunError, match=r"cannot read call\.wav"):
         chat.prompt(["Listen.", Media.from_bytes(b"sound", name="call.wav")])
     assert not chat.messages and not server.requests
+
+
+@pytest.mark.parametrize("slip", [call("add", x=1, y=2), say(output_tokens=25)], ids=["misnamed", "dropped"])
+def test_ollama_is_asked_once_more_under_the_grammar_of_a_call(server, slip):
+    server.script(slip, say('{"name": "add", ', '"arguments": {"a": 1, "b": 2}}'), "3")
+    _, asked, result, _ = Agent(server.model("ollama"), tools=[add]).invoke("Go").messages
+    assert (asked.text, result.text, asked.usage.input_tokens) == ("", "3", 20)
+    assert ["format" in each.body for each in server.requests] == [False, True, False]
+
+
+def test_ollama_is_not_made_to_invent_an_argument_that_the_model_left_out(server):
+    server.script(call("add", a=1), "What is b?")
+    assert Agent(server.model("ollama"), tools=[add]).invoke("Go").messages[2].is_error
