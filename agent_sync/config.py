@@ -22,34 +22,40 @@ LimitsOption = Limits | Callable[[Run], Limits | None] | None
 _NO_HOOKS: dict[str, tuple[Callable[..., Any], ...]] = {
     name: () for name, member in vars(Plugin).items() if callable(member) and not name.startswith("_")
 }
+_HOOK_NAMES = frozenset(_NO_HOOKS)
 
 
 class Hooks(dict[str, tuple[Callable[..., Any], ...]]):
     """The overrides of each hook among some plugins, so that a hook which nobody overrides costs nothing."""
 
-    def __init__(self, plugins: Iterable[Plugin] = ()) -> None:
+    def __init__(self, plugins: Iterable[Plugin] = (), earlier: Hooks | None = None) -> None:
+        """A plugin that is also among the `earlier` ones is not inspected again."""
         super().__init__(_NO_HOOKS)
+        known = earlier._overrides if earlier else {}
+        self._overrides: dict[int, dict[str, Callable[..., Any]]] = {}
         self.plugins = tuple(sorted(plugins, key=attrgetter("hook_order")))
         self.withholds_text = self.needs_deltas = False
         for plugin in self.plugins:
-            names = _hooks_of(plugin)
-            for name in names:
-                self[name] += (getattr(plugin, name),)
-            self.withholds_text |= plugin.withholds_text or "check_output" in names
-            self.needs_deltas |= plugin.needs_deltas and "on_event" in names
+            overrides = self._overrides[id(plugin)] = known.get(id(plugin)) or _overrides_of(plugin)
+            for name, hook in overrides.items():
+                self[name] += (hook,)
+            self.withholds_text |= plugin.withholds_text or "check_output" in overrides
+            self.needs_deltas |= plugin.needs_deltas and "on_event" in overrides
 
 
-def _hooks_of(plugin: Plugin) -> set[str]:
-    owners = (each for each in (plugin, *type(plugin).__mro__[:-1]) if each is not Plugin)
-    return {name for owner in owners for name in vars(owner) if name in _NO_HOOKS}
+def _overrides_of(plugin: Plugin) -> dict[str, Callable[..., Any]]:
+    overrides = {}
+    for owner in (plugin, *type(plugin).__mro__[:-1]):
+        for name in _HOOK_NAMES.intersection(vars(owner)) if owner is not Plugin else ():
+            overrides[name] = hook = getattr(plugin, name)
+            check_function(name, hook)
+    return overrides
 
 
 def checked_plugin(plugin: object) -> Plugin:
-    """`plugin`, if it is one and none of its hooks is async."""
+    """`plugin`, if it is one."""
     if not isinstance(plugin, Plugin):
         raise TypeError(f"{plugin!r} is not a plugin; pass an instance of a Plugin subclass.")
-    for name in _hooks_of(plugin):
-        check_function(name, getattr(plugin, name))
     return plugin
 
 
@@ -104,7 +110,7 @@ class LoopConfig:
         if "plugins" in options or "tools" in options:
             self._gather_tools(listed("tools", options["tools"]) if "tools" in options else None, self._all_plugins())
         if "plugins" in options:
-            fields["hooks"] = Hooks([*ANSWER_CHECKS, *self._all_plugins()])
+            fields["hooks"] = Hooks([*ANSWER_CHECKS, *self._all_plugins()], fields.get("hooks"))
 
     def _all_plugins(self) -> tuple[Plugin, ...]:
         return self.plugins

@@ -32,8 +32,14 @@ class Lineup:
         self._added_tools: list[Tool] = []
         self._left: dict[LoopConfig, Setup] = {}
 
+    @property
+    def has_handed_over(self) -> bool:
+        return bool(self._left)
+
     def plugins(self) -> list[Plugin]:
         """The plugins in force."""
+        if self.holder is self.first:
+            return [*self.first.hooks.plugins, *self._added]
         return _distinct([*self._hosts(), *self.holder.hooks.plugins, *self._added])
 
     def every_plugin(self) -> list[Plugin]:
@@ -42,7 +48,7 @@ class Lineup:
 
     def add(self, plugin: Plugin) -> tuple[Tool, ...]:
         """Keep a plugin for the rest of the run, and return its tools."""
-        tools = as_tools(plugin.extra_tools())
+        tools = as_tools(given) if (given := plugin.extra_tools()) else ()
         self._added.append(plugin)
         self._added_tools += tools
         return tools
@@ -62,9 +68,8 @@ class Lineup:
     def _hosts(self) -> list[Plugin]:
         """Those of the first agent's plugins that stay in force."""
         own = self.first.hooks.plugins
-        if self.holder is self.first:
-            return list(own)
-        replaced = tuple(type(each) for each in self.holder.hooks.plugins if each.is_exclusive)
+        guests = () if self.holder is self.first else self.holder.hooks.plugins
+        replaced = tuple(type(each) for each in guests if each.is_exclusive)
         return [plugin for plugin in own if not isinstance(plugin, replaced)]
 
 

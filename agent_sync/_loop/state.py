@@ -249,7 +249,7 @@ class RunState(Run):
         return option(self) if callable(option) else option
 
     def _use_lineup(self) -> None:
-        self.hooks = Hooks(self._lineup.plugins())
+        self.hooks = Hooks(self._lineup.plugins(), self.hooks)
         if self._may_start_plugins:
             self.start_plugins()
 
@@ -269,8 +269,7 @@ class RunState(Run):
 
     def session_end_hooks(self) -> tuple[Callable[..., Any], ...]:
         """Those of the plugins in force, and of those that a handoff has set aside."""
-        is_unchanged = self.hooks is self.agent.hooks
-        return (self.hooks if is_unchanged else Hooks(self._lineup.every_plugin()))["session_end"]
+        return (Hooks(self._lineup.every_plugin()) if self._lineup.has_handed_over else self.hooks)["session_end"]
 
     def release(self) -> None:
         """Let go of whatever may refer back to the run, which would then wait for the collector."""
