@@ -78,14 +78,14 @@ def real_type(content: bytes, declared: str | None) -> str | None:
 
 
 def kind_of(media_type: str) -> str:
-    """One of image, rare_image, pdf, text, audio, video and office, or "" for a type that no model reads."""
+    """One of image, rare_image, pdf, text, audio, video, office and slides, or "" for a type that no model reads."""
     bare = media_type.partition(";")[0].strip().lower()
     if bare in ("image/png", "image/jpeg", "image/gif", "image/webp"):
         return "image"
     if bare == "application/pdf":
         return "pdf"
     if bare in OFFICE_TYPES.values():
-        return "office"
+        return "slides" if bare in (OFFICE_TYPES["ppt"], OFFICE_TYPES["pptx"]) else "office"
     if re.fullmatch(_TEXT, bare):
         return "text"
     return {"image": "rare_image", "audio": "audio", "video": "video"}.get(bare.partition("/")[0], "")

@@ -121,13 +121,13 @@ def _mentions(pattern: str, body: str) -> bool:
 
 
 def _classify(status: int | None, message: str, body: str, retry_statuses: Container[int]) -> ProviderError:
+    if _mentions(_UNREADABLE_CALL, body):  # first, since it quotes the model, which may have written anything
+        return UnreadableCallError(message, body=body)
     if status == 402 or _mentions(_SPENT, body):
         return RateLimitError(message, body=body)
     if status == 429 or (status is None and _mentions(_THROTTLED, body)):
         delay = re.search(r'"retryDelay":\s*"([0-9]{1,9}(\.[0-9]+)?)s"', body)
         return RateLimitError(message, body=body, retryable=True, retry_after=(delay and float(delay[1])) or None)
-    if _mentions(_UNREADABLE_CALL, body):
-        return UnreadableCallError(message, body=body)
     if status == 401 or (status == 403 and not _mentions(_FLAGGED, body)) or _mentions(_BAD_KEY, body):
         return AuthenticationError(message, body=body)
     if _mentions(_OVERFLOW, body) or _tells_of_overflow(message) or (status == 413 and not body):

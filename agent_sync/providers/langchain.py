@@ -26,7 +26,7 @@ _STOP_REASONS: dict[str, StopReason] = {
 }
 
 # What the model behind the wrapper takes is not known, so it is left to refuse for itself.
-_MEDIA = ("image", "rare_image", "pdf", "audio", "video", "office")
+_MEDIA = ("image", "rare_image", "pdf", "audio", "video", "office", "slides")
 _PROFILE = Profile(schema_mode="none", media=_MEDIA, links=_MEDIA)
 
 

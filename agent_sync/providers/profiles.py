@@ -113,6 +113,7 @@ _ANY = "@openai-chat @openai-responses @anthropic @bedrock @gemini @ollama"
 _OPENAI = "openai openai-chat azure"
 _CLAUDE = "@anthropic @bedrock"
 _PAGES = ("image", "pdf")
+_OFFICE = ("office", "slides")
 _ALL_MEDIA = ("image", "rare_image", "pdf", "audio", "video")
 _CLAUDE_WEB = {"web_search": "web_search_20250305", "web_fetch": "web_fetch_20250910"}
 _GEMINI_TOOLS = {"web_search": "googleSearch", "web_fetch": "urlContext", "code_execution": "codeExecution"}
@@ -159,8 +160,8 @@ _TABLE = (
     _Row("openrouter", "^anthropic/|^~anthropic/", cached=True, long_cache=True),
     # OpenAI. Its providers are also pointed at local servers, so only its own names are trusted to see a schema.
     _Row(_OPENAI, schema_mode="strict", refs=True),
-    _Row("@openai-responses", media=(*_PAGES, "office"), links=(*_PAGES, "office", "text"), hosted=_OPENAI_TOOLS),
-    _Row("@openai-responses", tool_media=(*_PAGES, "office")),
+    _Row("@openai-responses", media=(*_PAGES, *_OFFICE), links=(*_PAGES, *_OFFICE, "text"), hosted=_OPENAI_TOOLS),
+    _Row("@openai-responses", tool_media=(*_PAGES, *_OFFICE)),
     _Row("openai", sees_schema=False, schema_with_tools=False),
     _Row("azure", sees_schema=True, schema_with_tools=True),
     _Row("openai-chat azure", "audio", media=("audio",)),
@@ -234,7 +235,7 @@ _TABLE = (
     _Row("@gemini", schema_mode="gemini", efforts=_efforts("minimal", "high"), think_tag=None, signs_calls=True),
     _Row("@gemini", media=_ALL_MEDIA, links=(*_ALL_MEDIA, "text"), tool_media=_PAGES, own_media=True),
     _Row("@gemini", hosted=_GEMINI_TOOLS),
-    _Row("gemini", media=(*_ALL_MEDIA, "office"), links=(*_ALL_MEDIA, "text", "office"), hosted_flag=True),
+    _Row("gemini", media=(*_ALL_MEDIA, *_OFFICE), links=(*_ALL_MEDIA, *_OFFICE, "text"), hosted_flag=True),
     _Row("@gemini", "-pro|gemini-3.7|gemini-3.8|gemini-4", efforts=_efforts("low", "high")),
     _Row("@gemini", "gemini-3-pro", efforts=("low", "high")),
     _Row("@gemini", "gemini-4-hydrogen|gemini-4-neon", efforts=_efforts("low", "xhigh")),

@@ -132,6 +132,7 @@ def test_usage_that_is_reported_in_odd_places(server):
         (403, "Your team has either used all available credits or reached its limit.", RateLimitError),
         (429, "Too many tokens per day, please wait before trying again.", RateLimitError),
         (403, "Your input was flagged for violence.", ProviderError),
+        (400, "Tool call validation failed: pay(reason='daily limit')", UnreadableCallError),
         (403, "Forbidden.", AuthenticationError),
     ],
 )
@@ -212,6 +213,7 @@ def test_text_files_reach_every_model_in_their_place(server, name, encoding, cha
         ("bedrock", "amazon.nova-pro", "video/quicktime", '"video": {"format": "mov"'),
         ("gemini", "gemini-3-flash", "audio/wav", '"audio/wav"'),
         ("gemini", "gemini-2.5-flash", DOCX, None),
+        ("bedrock", "claude-sonnet-4-6", "application/vnd.ms-powerpoint", None),
         ("anthropic", "claude-sonnet-4-6", "audio/wav", None),
         ("openai", "gpt-5", "image/tiff", None),
         ("openai", "gpt-5", "application/zip", None),

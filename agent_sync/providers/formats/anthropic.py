@@ -80,7 +80,7 @@ class AnthropicMessages(WireFormat):
         settings, text = request.settings, system_text(request)
         system = [_encode_part(text)] if text else []
         tools = [present(name=t.name, description=t.description, input_schema=t.parameters) for t in request.tools]
-        tools += (_encode_hosted(tool, request.profile) for tool in request.hosted)
+        tools += (_encode_hosted(tool, request) for tool in request.hosted)
         encoder = _Encoder()
         messages = turns(request.messages, _encode_part, encoder.blocks, bare_text=True)
         if encoder.has_hosted_calls:
@@ -156,9 +156,10 @@ def _encode_choice(choice: str | None) -> Json | None:
     return {"type": "tool", "name": choice} if choice else None
 
 
-def _encode_hosted(tool: Any, profile: Profile) -> Json:
-    cites = {"citations": {"enabled": True}} if tool.name == "web_fetch" else {}
-    return {"type": profile.hosted[tool.name], "name": tool.name, **cites, **tool.hosted_options}
+def _encode_hosted(tool: Any, request: FittedRequest) -> Json:
+    # A document's citations are refused beside an output schema.
+    cites = {"citations": {"enabled": True}} if tool.name == "web_fetch" and not request.output_schema else {}
+    return {"type": request.profile.hosted[tool.name], "name": tool.name, **cites, **tool.hosted_options}
 
 
 class _Encoder:
