@@ -87,6 +87,7 @@ class _Follower:
         self._name = new_id()
         self._counted_until = 0.0  # how long the head counts this process as a reader
         self._heard_at = time.monotonic()
+        self._polled: str | None = None
 
     def open(self) -> bool:
         self._record.read()
@@ -96,6 +97,7 @@ class _Follower:
         return True
 
     def look(self, head: str | None) -> bool:
+        self._polled = head
         is_behind = head != self._record.text or self._record.head.log_end > self._cursor
         is_quiet = time.monotonic() > self._heard_at + _QUIET_SECONDS or self._record.head.run is None
         return is_behind or is_quiet or self._has_news() or self._log() is None
@@ -105,7 +107,7 @@ class _Follower:
         if log and log.before_waiting:  # the run is in a transaction that has not been committed
             return
         try:
-            read_head(self._record)
+            self._refresh()
             if self._has_news():
                 self._report()
             if log:
@@ -117,6 +119,15 @@ class _Follower:
             self._end(log, error)
         if log is None or log.result is not None:
             keeper.unwatch(self._record.store, self)
+
+    def _refresh(self) -> None:
+        """The keeper's reading will do while it shows new entries of this run. Anything else is asked again."""
+        text, self._polled = self._polled, None
+        head = Head.load(text)
+        if head.run and head.run.id == self._run_id and head.log_end > self._cursor:
+            self._record.text, self._record.head = text, head
+        else:
+            read_head(self._record)
 
     def _is_kept(self, head: Head) -> bool:
         return any(run_id == self._run_id and until > time.time() for run_id, _, until in head.logs or ())

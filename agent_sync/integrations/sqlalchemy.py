@@ -9,7 +9,7 @@ from typing import Any
 
 from agent_sync.errors import StoredDataError, missing_extra
 from agent_sync.stores.listing import MAX_ID_LENGTH, MAX_TITLE_LENGTH
-from agent_sync.stores.sql import Execute, SQLStore, with_names
+from agent_sync.stores.sql import Execute, SQLStore, postgres_settings, with_names
 
 try:
     import sqlalchemy as sa
@@ -99,6 +99,8 @@ class SQLAlchemyStore(SQLStore):
     @contextmanager
     def _writing(self, is_durable: bool = True) -> Iterator[Execute]:
         with self._writer.begin() as db:
+            if db.dialect.name == "postgresql":
+                db.exec_driver_sql(postgres_settings(is_durable))
             yield partial(self._execute, db)
 
     def _execute(self, db: sa.Connection, sql: str, parameters: Any) -> Any:

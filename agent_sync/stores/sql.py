@@ -162,6 +162,12 @@ def index_old_conversations(execute: Execute, rounded: Callable[[Any], Any]) -> 
         execute("UPDATE [conversations] SET [title] = :title, [written_at] = :time WHERE [key] = :key", values)
 
 
+def postgres_settings(is_durable: bool) -> str:
+    """The first statement of a write on PostgreSQL. A machine that dies inside it must not keep the row locked."""
+    sql = "SELECT set_config('idle_in_transaction_session_timeout', '20s', true)"
+    return sql if is_durable else f"{sql}, set_config('synchronous_commit', 'off', true)"
+
+
 def with_names(sql: str, names: Mapping[str, str], quote: Callable[[str], str]) -> str:
     """The statement with each [name] replaced by its real one from `names`, and quoted."""
     return re.sub(r"\[(\w+)]", lambda found: quote(names.get(found[1], found[1])), sql)

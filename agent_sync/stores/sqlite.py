@@ -61,6 +61,7 @@ class SQLiteStore(SQLStore):
             SQLiteFile(path, APPLICATION_ID, SCHEMA_VERSION, partial(_upgrade, old_versions), timeout) for _ in range(2)
         )
         self.path = self._writer.path
+        self._syncing: tuple[sqlite3.Connection, bool] | None = None
         if old_versions == [1]:
             self._erase_what_version_1_exposed()
 
@@ -100,15 +101,13 @@ class SQLiteStore(SQLStore):
     def _writing(self, is_durable: bool = True) -> Iterator[Execute]:
         token = wait_token.get()
         with self._writer.connection(token) as db:
-            try:
-                if not is_durable:
-                    db.execute("PRAGMA synchronous = NORMAL")
-                with db:
-                    self._writer.execute_when_free(db, "BEGIN IMMEDIATE", token)
-                    yield partial(_execute, db)
-            finally:
-                if not is_durable:
-                    db.execute("PRAGMA synchronous = FULL")
+            if self._syncing != (db, is_durable):  # a connection that has been opened again has its default
+                self._syncing = None
+                db.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
+                self._syncing = db, is_durable
+            with db:
+                self._writer.execute_when_free(db, "BEGIN IMMEDIATE", token)
+                yield partial(_execute, db)
 
     def _erase_what_version_1_exposed(self) -> None:
         """It left deleted text in the file, and the file open to all."""

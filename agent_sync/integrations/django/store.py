@@ -18,7 +18,7 @@ from django.db.backends.utils import CursorWrapper
 from django.utils.timezone import get_default_timezone, is_aware, make_aware, make_naive
 
 from agent_sync.integrations.django.apps import AgentSyncConfig
-from agent_sync.stores.sql import Execute, SQLStore, with_names
+from agent_sync.stores.sql import Execute, SQLStore, postgres_settings, with_names
 from agent_sync.worker_connections import close_worker_connections
 
 _NAMES = {
@@ -103,7 +103,11 @@ class DjangoStore(SQLStore):
 
     @contextmanager
     def _writing(self, is_durable: bool = True) -> Iterator[Execute]:
+        db = connections[self.using]
+        is_own_transaction = not db.in_atomic_block and not self._is_in_transaction()
         with self._reading() as execute, transaction.atomic(self.using):
+            if is_own_transaction and db.vendor == "postgresql":
+                execute(postgres_settings(is_durable), {})
             yield execute
 
     def _key(self, id: str) -> str:
