@@ -2,8 +2,9 @@ import base64
 
 import pytest
 
-from agent_sync import Agent, Media, Usage
+from agent_sync import Agent, Media, Usage, UserMessage
 from agent_sync.media_types import OFFICE_TYPES
+from agent_sync.providers.estimate import estimate_messages
 
 JPEG = b"\xff\xd8\xff\xe0\0\x10JFIF\0"
 
@@ -37,6 +38,11 @@ def test_addresses_get_their_type_too():
 def test_a_type_that_nothing_tells_is_asked_for():
     with pytest.raises(ValueError, match="media_type="):
         Media.from_bytes(b"\1\2\3")
+
+
+def test_a_text_file_is_estimated_by_its_size():
+    sheet = Media.from_bytes(b"1,2\n" * 30_000, "text/csv")
+    assert estimate_messages([UserMessage(text="", media=(sheet,))]) == pytest.approx(30_000, abs=10)
 
 
 def test_the_details_of_usage_add_up():

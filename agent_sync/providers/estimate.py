@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from agent_sync.jsontext import encode_json
-from agent_sync.messages import Message
+from agent_sync.messages import Media, Message
 from agent_sync.providers.model import ModelRequest
 
 _BYTES_PER_TOKEN = 4
@@ -29,8 +29,15 @@ def estimate_messages(messages: Iterable[Message]) -> int:
                 sum(len(encode_json([call.name, call.arguments])) for call in message.tool_calls) // _BYTES_PER_TOKEN
             )
         elif message.role == "user" or message.role == "tool":
-            total += _TOKENS_PER_MEDIA * len(message.media)
+            total += sum(map(_estimate_file, message.media)) if message.media else 0
     return total
+
+
+def _estimate_file(media: Media) -> int:
+    from agent_sync.media_types import kind_of
+
+    is_text = media.data and kind_of(media.media_type) == "text"
+    return len(media.data or "") * 3 // 4 // _BYTES_PER_TOKEN if is_text else _TOKENS_PER_MEDIA
 
 
 def estimate_request(request: ModelRequest) -> int:
