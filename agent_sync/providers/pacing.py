@@ -65,13 +65,13 @@ class Pace:
 
     def __init__(self) -> None:
         self._measured = self._rate = inf  # in calls of the average size, a second
-        self._per_call, self._per_token = 1.0, 0.0
+        self._per_call, self._per_token = 1.0, 0.0  # what a call weighs; one of the average size weighs 1
         self._last_sent = self._paused_until = self._refused_at = -inf
-        self._calls_since, self._calls_to_probe = 0, 1.0
+        self._calls_since, self._calls_to_probe = 0, 1.0  # since the last refusal, and until the rise is `_PROBE`
         self._doubt = 0.0  # the share of recent measurements that were a surprise
         self._noise = 1.0  # makes up for refusals that slowing down does not prevent
         self._trend: deque[tuple[int, float]] = deque(maxlen=4)
-        self._longest_gap = 1.01
+        self._longest_gap = 1.01  # seconds between average calls, unless the server has asked for more
 
     def ready_at(self, size: float) -> float:
         """When a call of this many tokens may be sent."""
@@ -99,6 +99,7 @@ class Pace:
         steady = min(max(min(2 * passed, measured**2), _FEWEST_CALLS), _STEADY_CALLS)
         hasty = min(max(measured, _FEWEST_CALLS), steady)  # a second's worth
         self._calls_to_probe = steady + self._doubt * (hasty - steady)
+        # When call after call is refused, the server counts in windows, and each pause is longer than the last.
         drought = sum(span.seconds for span in takewhile(lambda span: not span.calls, reversed(spans[1:])))
         self._paused_until = now + min(0.6 * drought, _LONGEST_PAUSE)
         self._measured, self._calls_since = measured, 0
@@ -133,9 +134,8 @@ class Pace:
 
     def _set_rate(self) -> None:
         progress = self._calls_since / self._calls_to_probe
-        probe = _PROBE * progress ** (
-            3 if progress < 1 else 4
-        )  # by then, a limit that had not risen would have refused
+        # Past 1, a limit that had not risen would have refused a call, so the climb steepens.
+        probe = _PROBE * max(progress**3, progress**4)
         self._rate = self._measured * self._noise * (1 - _CAUTION + probe)
 
     def _weigh(self, spans: Sequence[_Span], mean_size: float) -> None:
