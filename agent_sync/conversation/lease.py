@@ -26,7 +26,7 @@ from agent_sync.events import AgentEnd, Cancelled, Event
 from agent_sync.messages import Message
 from agent_sync.result import RunResult
 from agent_sync.runlog.errors import RunLostError
-from agent_sync.stores.store import Change, waits_end_with
+from agent_sync.stores.store import Change, waiting_with
 
 LEASE_SECONDS = 20.0
 _UNREAD_FLUSH_SECONDS = 0.75  # so a killed process loses under a second of text
@@ -316,8 +316,7 @@ class Lease:
             if self._is_over():
                 return
             try:
-                with waits_end_with(self._patience):
-                    self._record.update(apply)
+                waiting_with(self._patience, self._record.update, apply)
             except (ConversationConflictError, ConversationBusyError) as error:
                 self.error = error
                 self.holder.lose(error)

@@ -20,7 +20,7 @@ from agent_sync.conversation.lease import Holder, Lease
 from agent_sync.conversation.plan import Plan
 from agent_sync.conversation.record import Claim, Record
 from agent_sync.errors import ConversationBusyError, ConversationConflictError, RunError
-from agent_sync.events import AgentEnd, AgentStart, Event, MessageEnd, ToolExecutionStart
+from agent_sync.events import AgentEnd, AgentStart, Event, MessageEnd, MessageUpdate, ToolExecutionStart
 from agent_sync.history.stored import messages_from_dicts
 from agent_sync.log import log
 from agent_sync.messages import Message
@@ -202,8 +202,7 @@ class LiveRun(Plugin, Holder):
     # The loop's hooks
 
     def hear(self, event: Event) -> None:
-        """Every event, before any other plugin has it."""
-        self.lease.events.append(event)
+        """Every event but a delta, before any other plugin has it."""
         if type(event) is MessageEnd:
             if event.committed:
                 self._save(event.message)
@@ -280,6 +279,8 @@ class LiveRun(Plugin, Holder):
             self.run.commit(message)
 
     def _announce(self, event: Event) -> None:
+        if type(event) is MessageUpdate and not self._subscribers:
+            return self.log.append(event)
         if type(event) is AgentEnd and not self.lease.has_ended:
             try:
                 self.save_result(self.run, event.result)
@@ -317,10 +318,12 @@ class _FirstToHear(Plugin):
     hook_order = -_LAST
 
     def __init__(self, live: LiveRun) -> None:
-        self._hear = live.hear
+        self._hear, self._keep = live.hear, live.lease.events.append
 
     def on_event(self, run: Run, event: Event) -> None:
-        self._hear(event)
+        self._keep(event)
+        if type(event) is not MessageUpdate:
+            self._hear(event)
 
 
 class Fence(Plugin):

@@ -12,11 +12,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import chain
 from operator import attrgetter
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic_core import PydanticSerializationError, to_json, to_jsonable_python
 
 from agent_sync.errors import StoredDataError
 from agent_sync.history.repair import CallIds, repair
@@ -30,8 +31,17 @@ CONVERSATION_VERSION = 2
 LONG = 200
 """From this many messages, it pays to remember what earlier turns have worked out."""
 
-_BATCH_CHARACTERS = 100_000  # parsed at once, which keeps the parser's own memory small
-_encode = json.JSONEncoder(separators=(",", ":"), default=to_jsonable_python).encode
+_BATCH_ROWS, _BATCH_CHARACTERS = 200, 1_000_000  # parsed at once, which keeps the parser's own memory small
+_encode_slowly = json.JSONEncoder(separators=(",", ":"), default=to_jsonable_python).encode
+
+
+def _encode(data: dict[str, Any]) -> str:
+    """JSON in ASCII, which is all that a store need keep."""
+    try:
+        text = to_json(data)
+    except PydanticSerializationError:  # half an emoji, or very deep nesting
+        return _encode_slowly(data)
+    return text.decode() if text.isascii() else _encode_slowly(data)
 
 
 def new_id() -> str:
@@ -117,8 +127,8 @@ class Head:
 
     def copy(self) -> Head:
         """A head to edit. Lists and dicts are shared, so an edit replaces them and never changes them."""
-        head = Head(**vars(self))
-        head.run = self.run and Claim(**vars(self.run))
+        head = Head(*vars(self).values())
+        head.run = self.run and Claim(*vars(self.run).values())
         return head
 
     def dump(self) -> str:
@@ -254,7 +264,7 @@ class Record:
         if set(map(type, rows)) - {str}:
             raise _damage()
         size = sum(map(len, rows)) + 1000 * len(rows)
-        messages = [message for batch in _batches(rows) for message in _decode(batch)]
+        messages = list(chain.from_iterable(map(_decode, _batches(rows))))
         if len(messages) != stop - start:
             raise _damage()
         return messages, size
@@ -275,9 +285,10 @@ class SharedCopies:
         """As `record.messages(own)`."""
         head = record.head
         if own.epoch != head.epoch and (copy := self._copies.get((record.id, head.epoch))):
-            length = len(copy.messages)
-            # A database that was copied or restored can hold other rows under the same epoch.
-            if length <= head.count and self._ends_as(record, copy):
+            # A database that was copied or restored can hold fewer rows, or others, under the same epoch.
+            if len(copy.messages) > head.count >= copy.digest.length:
+                copy = Copy(copy.epoch, copy.messages[: head.count], copy.size, copy.digest)
+            if 0 < len(copy.messages) <= head.count and self._ends_as(record, copy):
                 own = copy
         copy = record.messages(own, confirm=confirm)
         self.keep(record.id, copy)
@@ -339,14 +350,11 @@ def _row(message: Message) -> tuple[str, str]:
 
 
 def _batches(rows: list[str]) -> Iterator[str]:
-    """JSON lists of the rows, which are let go of one by one, so that large attachments are not held twice."""
-    rows.reverse()
+    """JSON lists of the rows, which are let go of as they are read, so that large attachments are not held twice."""
     while rows:
-        batch, size = [], 0
-        while rows and size < _BATCH_CHARACTERS:
-            batch.append(rows.pop())
-            size += len(batch[-1])
-        yield f"[{','.join(batch)}]"
+        count = _BATCH_ROWS if sum(map(len, rows[:_BATCH_ROWS])) < _BATCH_CHARACTERS else 1
+        batch, rows[:count] = f"[{','.join(rows[:count])}]", []
+        yield batch
 
 
 def _decode(text: str) -> list[Message]:

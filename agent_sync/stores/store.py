@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import builtins
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
@@ -47,13 +46,12 @@ wait_token: ContextVar[CancellationToken] = ContextVar("agent_sync_wait_token", 
 """A store that waits for a lock calls this token's `raise_if_cancelled` meanwhile."""
 
 
-@contextmanager
-def waits_end_with(token: CancellationToken) -> Iterator[None]:
-    """Set `wait_token` for a block."""
+def waiting_with(token: CancellationToken, function: Callable[..., object], *arguments: object) -> None:
+    """Call `function` with `token` as the `wait_token`."""
     outer = wait_token.get()
     try:
         wait_token.set(token)
-        yield
+        function(*arguments)
     finally:
         wait_token.set(outer)
 

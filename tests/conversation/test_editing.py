@@ -1,3 +1,4 @@
+import shutil
 import sqlite3
 import time
 from contextlib import closing
@@ -199,6 +200,17 @@ def test_a_long_history_is_decoded_once_in_a_process_and_never_stale(tmp_path, m
     assert len(chat().prompt("2").messages) == 404 and read == [1]
     chat().annotate(first.id, seen=True)
     assert chat().prompt("3").messages[0].meta == {"seen": True}
+
+
+def test_a_restored_database_is_not_confused_with_what_this_process_remembers(tmp_path):
+    history = [{"role": role, "content": "old"} for role in ("user", "assistant") * 200]
+    agent, first = Agent(ScriptedModel(lambda request: "Hello")), SQLiteStore(tmp_path / "first.db")
+    Conversation(agent, messages=history, store=first, id="c")
+    first.close()
+    second = SQLiteStore(shutil.copy(first.path, tmp_path / "second.db"))
+    for number, store in enumerate([first, second, first, second]):
+        said = Conversation(agent, store=store, id="c").prompt(str(number)).messages[400::2]
+        assert texts(said) == [str(each) for each in range(number % 2, number + 1, 2)]
 
 
 def test_a_long_history_is_sent_whole_and_its_call_ids_stay_unique():
