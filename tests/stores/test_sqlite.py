@@ -41,6 +41,19 @@ def test_the_first_format_still_opens_and_resumes(path):
     assert [message.text for message in open_chat(path).messages] == ["Refund my café", "", "refunded 5", "Done"]
 
 
+def test_the_second_format_still_opens_with_its_queue_and_its_log(tmp_path):
+    execute(tmp_path / "chats.db", Path(__file__).with_name("version_2.sql").read_text())
+    agent, store = Agent(ScriptedModel("Done", "Welcome"), tools=[refund]), SQLiteStore(tmp_path / "chats.db")
+    paused, killed = (Conversation(agent, store=store, id=id, owner="ann") for id in ("paused", "killed"))
+    assert [each.title for each in store.list("ann")] == ["Tell me", "Refund"]
+    assert [message.text for message in killed.messages] == ["Tell me", "Half an answer"]
+    messages = paused.resume({paused.pending[0].id: False}).messages
+    assert (messages[0].meta, [each.text for each in messages[3:]]) == (
+        {"flagged": True},
+        ["Done", "Thanks", "Welcome"],
+    )
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

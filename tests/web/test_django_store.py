@@ -57,6 +57,22 @@ def test_a_start_that_is_rolled_back_never_begins(alias, paused):
     assert not ran and chat.pending and chat.wait_for_idle(0)
 
 
+def test_a_remote_run_is_sent_when_the_transaction_commits(alias, paused, redis_url):
+    celery = pytest.importorskip("celery")
+    from agent_sync.integrations.celery import RemoteAgent
+
+    local, decisions, ran = paused
+    app = celery.Celery(broker=redis_url, set_as_current=False, task_always_eager=True)
+    chat = RemoteAgent(app, local.agent, redis_url=redis_url, store=DjangoStore(alias)).conversation("c")
+    with transaction.atomic(alias):
+        stream = chat.resume_start(decisions)
+        with pytest.raises(TransactionManagementError):
+            stream.result()
+        threading.Event().wait(0.15)
+        assert not ran
+    assert stream.result(PATIENCE).content == "Done" and ran == [1]
+
+
 def test_a_connection_without_autocommit_is_refused(alias, paused):
     transaction.set_autocommit(False, alias)
     try:
