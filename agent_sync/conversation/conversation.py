@@ -220,11 +220,14 @@ class Conversation(Generic[OutputT]):
         return self._start(Request(decisions=decisions, resumes=True), options)
 
     def new_run(self, prompt: Prompt | None = None, **options: Unpack[RunOptions]) -> RunState:
-        """A run that has not begun, for code that drives the loop itself. The conversation is busy from this call."""
-        return self._take(Request(prompt), options).run
+        """A run that has not begun, for code that drives the loop itself. The conversation is busy once it has."""
+        with self._lock:
+            plan, record = self._plan(Request(prompt), options)
+            self._live = LiveRun(plan, record, self._owner, self._subscribers, is_private=self._is_private)
+            return plan.run
 
     def resumed_run(self, decisions: Mapping[str, Decision], **options: Unpack[RunOptions]) -> RunState:
-        """As `new_run`, from the pause."""
+        """As `new_run`, from the pause. The conversation is busy from this call."""
         return self._take(Request(decisions=decisions, resumes=True), options).run
 
     # Reaching a live run, from any process

@@ -57,8 +57,8 @@ class LiveRun(Plugin, Holder):
         self._awaits_answer = plan.replaces
         self._has_tried_saving = self._is_released = False
         # With nobody listening, the lease can be taken with the prompt, and given back with the answer.
-        self._is_unheard = not (run.callbacks or subscribers or any(run.hooks[name] for name in _HEARING_HOOKS))
-        self._is_taken_late = False
+        self._has_no_listener = not (run.callbacks or subscribers or any(run.hooks[name] for name in _HEARING_HOOKS))
+        self._is_taken = self._is_taken_late = self._is_unheard = False
         self._thread = threading.get_ident()
         self._stream: Callable[[], InlineStream[Any] | None] = lambda: None
         self._stepper: Stepper | None = None
@@ -73,7 +73,7 @@ class LiveRun(Plugin, Holder):
 
     def take(self, *, is_blocking: bool = False) -> None:
         """Take the lease, or raise `ConversationBusyError`."""
-        self._is_unheard &= is_blocking
+        self._is_taken, self._is_unheard = True, is_blocking and self._has_no_listener
         self._is_taken_late = self._is_unheard and bool(self.run.prompts) and not self._awaits_answer
         self.lease.open(is_watched=self._is_watched)
         if is_blocking:
@@ -119,7 +119,8 @@ class LiveRun(Plugin, Holder):
 
     def give_way(self) -> bool:
         """A stream that has never been read yields to its own conversation's next run."""
-        return self._stepper is not None and self.run.checkpoint is None and self.lease.give_way()
+        is_waiting = self._stepper is not None or not self._is_taken
+        return is_waiting and self.run.checkpoint is None and self.lease.give_way()
 
     def end_if_dropped(self) -> None:
         """A stream that was collected on a foreign thread has hung up, but has not run its last hooks."""
