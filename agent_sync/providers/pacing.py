@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from math import inf
 from time import time
 from typing import NamedTuple
@@ -70,7 +70,7 @@ class Pace:
         self._calls_since, self._calls_to_probe = 0, 1.0  # since the last refusal, and until the rise is `_PROBE`
         self._doubt = 0.0  # the share of recent measurements that were a surprise
         self._noise = 1.0  # makes up for refusals that slowing down does not prevent
-        self._trend: deque[tuple[int, float]] = deque(maxlen=4)
+        self._trend: deque[tuple[int, float]] = deque(maxlen=16)  # measurements that have not risen, by call number
         self._longest_gap = 1.01  # seconds between average calls, unless the server has asked for more
 
     def ready_at(self, size: float) -> float:
@@ -119,11 +119,11 @@ class Pace:
                 at_most = min(at_most, (passed + 1.5) / seconds)
             if passed >= _EVIDENCE and seconds > 0.2:
                 overall = (passed + 0.9) / seconds
+                self._follow_trend(calls_sent, overall, refusals / passed)
                 break
         else:  # the first calls also had what the server had saved up, which is seldom less than a second's worth
             overall = (passed + self._weight(first.calls, first.tokens) + 1) / max(seconds + first.seconds, 1)
             overall = min(overall, (passed + 0.9) / seconds) if seconds else overall
-        self._follow_trend(calls_sent, overall, refusals / (passed + 1))
         at_least = 0.0
         if between and (last := between[-1]).calls >= 6 and last.seconds > 0.2:  # the limit may have risen
             at_least = (self._weight(last.calls, last.tokens) - 2) / last.seconds
@@ -152,12 +152,20 @@ class Pace:
 
     def _follow_trend(self, calls: int, rate: float, refusals_per_call: float) -> None:
         """A real limit passes as much however slowly we go. If less passes each time, the refusals are random."""
-        if not self._trend or calls - self._trend[-1][0] >= 20:
-            self._trend.append((calls, rate))
-            if sum(before > 1.04 * after for (_, before), (_, after) in pairwise(self._trend)) == 3:
-                self._noise = max(self._noise, min(1 + 2.7 * refusals_per_call, 3))
-            else:
-                self._noise = 1 + (self._noise - 1) * 0.97
+        trend = self._trend
+        if trend and calls - trend[-1][0] < 20:
+            return
+        if trend and rate > 1.15 * trend[-1][1]:
+            trend.clear()
+        trend.append((calls, rate))
+        latest = [each for _, each in trend][-3:]
+        if self._noise > 1.2 and len(latest) == 3 and max(latest) < 1.04 * min(latest):  # it was a real limit after all
+            self._noise = 1
+            trend.clear()
+        elif len(trend) > 3 and trend[0][1] > 2.6 * rate:  # a limit that is only halved does not fall this far
+            self._noise = max(self._noise, min(1 + 2.7 * refusals_per_call, 3))
+        else:
+            self._noise = 1 + (self._noise - 1) * 0.97
 
 
 class _Span(NamedTuple):

@@ -99,3 +99,10 @@ def test_a_large_prompt_is_not_held_for_limits_that_it_does_not_draw_on():
 
 def test_a_limit_for_less_than_a_minute_is_waited_for_only_until_its_reset():
     assert after_reading("requests", 20, 0, 0.5) == 0.5
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_limit_that_halves_is_not_taken_for_random_refusals(seed):
+    assert (
+        Simulation(TokenBucket(54, halves_after=4 + seed / 3), 800, sizes=range(40, 220, 9), seed=seed).refusals < 0.1
+    )

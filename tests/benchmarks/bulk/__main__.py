@@ -47,23 +47,20 @@ def table(head, lines):
     print(flush=True)
 
 
-def limits(server, url):
+def limits(server, url, clients=CLIENTS):
     """Each cell is the rows lost, the share of the limit that was reached, and the refusals for each row."""
 
-    def column(client, is_tuned):
-        cells = []
+    def cell(limit, client, is_tuned):
+        job = {"client": client, "url": url, "model": model(**limit), "rows": ROWS, "is_tuned": is_tuned}
         with Child("bulk.client") as child:
-            for limit in LIMITS.values():
-                job = {"client": client, "url": url, "model": model(**limit), "rows": ROWS, "is_tuned": is_tuned}
-                lost, outcome = child.ask(job, 600)["lost"], seen(server, job["model"])
-                cells.append(f"{lost / ROWS:.0%}, {min(outcome['reached'], 1):.0%}, {outcome['refused'] / ROWS:.2f}")
-        return cells
+            lost, outcome = child.ask(job, 600)["lost"], seen(server, job["model"])
+        return f"{lost / ROWS:.0%}, {min(outcome['reached'], 1):.0%}, {outcome['refused'] / ROWS:.2f}"
 
-    columns = list(itertools.product(CLIENTS, (False, True)))
-    with ThreadPoolExecutor(len(columns)) as pool:
-        cells = list(pool.map(lambda each: column(*each), columns))
-    head = [f"{client}{', tuned' * is_tuned}" for client, is_tuned in columns]
-    table(["Lost, reached, refusals a row", *head], zip(LIMITS, *cells, strict=True))
+    columns = list(itertools.product(clients, (False, True)))
+    with ThreadPoolExecutor(8) as pool:
+        lines = {name: [pool.submit(cell, limit, *column) for column in columns] for name, limit in LIMITS.items()}
+    head = ["Lost, reached, refusals a row", *(f"{client}{', tuned' * is_tuned}" for client, is_tuned in columns)]
+    table(head, [[name, *(each.result() for each in cells)] for name, cells in lines.items()])
 
 
 def shared(server, url):
