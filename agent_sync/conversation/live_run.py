@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from math import inf
 from time import monotonic
@@ -78,7 +79,13 @@ class LiveRun(Plugin, Holder):
         self.lease.open(is_watched=self._is_watched)
         if is_blocking:
             self.log.join(LiveRun)  # the caller is a reader
-        if not self._is_taken_late:
+        if self.run.checkpoint is None and self._store.should_wait_for_commit():
+            self._store.after_commit(self._try_to_take)
+        elif not self._is_taken_late:
+            self.lease.renew()
+
+    def _try_to_take(self) -> None:
+        with suppress(Exception):  # the run tries again as it begins, and fails then
             self.lease.renew()
 
     def invoke(self) -> RunResult[Any]:

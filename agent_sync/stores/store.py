@@ -166,6 +166,10 @@ class FullStore(ABC):
     def refuse_transaction(self) -> None:  # noqa: B027
         """Raise if a rollback of the caller's could undo what this thread writes."""
 
+    def should_wait_for_commit(self) -> bool:
+        """Whether a write in this thread's open transaction could fail merely because another thread is writing."""
+        return False
+
     def after_commit(self, function: Callable[[], object]) -> None:
         """Call `function` once this thread's writes are committed."""
         function()
@@ -182,7 +186,7 @@ class BasicStore(FullStore):
     def __init__(self, store: Store) -> None:
         self._store = store
         if isinstance(store, FullStore):
-            for name in ("is_bound_to_thread", "is_shared", "refuse_transaction", "after_commit", "leave_thread"):
+            for name in _ABOUT_THREADS:
                 setattr(self, name, getattr(store, name))
 
     @property
@@ -236,4 +240,12 @@ def as_full(store: Store) -> FullStore:
     return BasicStore(store)
 
 
+_ABOUT_THREADS = (
+    "is_bound_to_thread",
+    "is_shared",
+    "refuse_transaction",
+    "should_wait_for_commit",
+    "after_commit",
+    "leave_thread",
+)
 _UNCHANGED: object = FullStore.head, FullStore.rows, FullStore.write

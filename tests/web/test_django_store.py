@@ -13,7 +13,7 @@ from django.db.transaction import TransactionManagementError
 
 from agent_sync import Agent, Conversation, ConversationConflictError, RunError, tool
 from agent_sync.integrations.django import DjangoStore
-from agent_sync.testing import ScriptedModel, call
+from agent_sync.testing import ScriptedModel, call, say
 from tests.support import PATIENCE, python, texts
 
 
@@ -45,6 +45,27 @@ def test_a_stream_that_is_made_in_a_transaction_runs_after_it(alias, paused, way
             Conversation(chat.agent, store=DjangoStore(alias), id="c").resume_stream(decisions)
         assert not ran
     assert stream.result(PATIENCE).content == "Done" and texts(chat.messages) == ["Refund", "", "sent", "Done"]
+
+
+@pytest.mark.parametrize("way", ["stream", "start"])
+def test_a_view_that_has_read_can_begin_a_run_while_another_thread_writes(alias, way):
+    store, agent = DjangoStore(alias), Agent(ScriptedModel(say("Hel", end="stall")))
+
+    def write():
+        with transaction.atomic(alias):
+            store.write("other", None, "head", 0, [])
+            has_the_lock.set()
+        connections[alias].close()
+
+    has_the_lock, writer = threading.Event(), threading.Thread(target=write)
+    with transaction.atomic(alias):
+        chat = Conversation(agent, store=store, id="c")
+        writer.start()
+        assert has_the_lock.wait(PATIENCE)
+        stream = getattr(chat, way)("Hi")
+    writer.join()
+    assert Conversation(agent, store=store, id="c").is_running and next(stream.iter_text()) == "Hel"
+    stream.close()
 
 
 def test_a_start_that_is_rolled_back_never_begins(alias, paused):

@@ -69,10 +69,17 @@ class DjangoStore(SQLStore):
                 " @transaction.non_atomic_requests, or return sse_response(chat.stream(...), request)."
             )
 
+    def should_wait_for_commit(self) -> bool:
+        # SQLite does not let a transaction that has read wait for the lock.
+        db = connections[self.using]
+        return db.vendor == "sqlite" and db.in_atomic_block and self.is_shared()
+
     def after_commit(self, function: Callable[[], object]) -> None:
-        if self._is_in_transaction() and self.is_shared():
+        if connections[self.using].in_atomic_block and self.is_shared():
             transaction.on_commit(function, self.using)
         else:
+            if self.is_shared():
+                self.refuse_transaction()  # without autocommit, nothing says when the commit comes
             function()
 
     def leave_thread(self) -> None:
