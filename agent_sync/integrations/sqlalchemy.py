@@ -74,8 +74,8 @@ class SQLAlchemyStore(SQLStore):
         if not isinstance(engine, sa.Engine):
             raise TypeError(f"SQLAlchemyStore needs an Engine, not {type(engine).__name__}; pass create_engine(url).")
         # Under autocommit a write would not be atomic, and at a stricter level a lost race would raise.
-        level = "SERIALIZABLE" if engine.dialect.name == "sqlite" else "READ COMMITTED"
-        self._engine, self._writer = engine, engine.execution_options(isolation_level=level)
+        self._level: Any = "SERIALIZABLE" if engine.dialect.name == "sqlite" else "READ COMMITTED"
+        self._engine = engine
         self._schema = (engine.get_execution_options().get("schema_translate_map") or {}).get(None)
         self._statements: dict[str, sa.TextClause] = {}  # building one costs more than running it
         if create_tables:
@@ -98,7 +98,7 @@ class SQLAlchemyStore(SQLStore):
 
     @contextmanager
     def _writing(self, is_durable: bool = True) -> Iterator[Execute]:
-        with self._writer.begin() as db:
+        with self._engine.connect() as db, db.execution_options(isolation_level=self._level).begin():
             if db.dialect.name == "postgresql":
                 db.exec_driver_sql(postgres_settings(is_durable))
             yield partial(self._execute, db)
