@@ -251,7 +251,10 @@ class Conversation(Generic[OutputT]):
         record = self._read()
         if claim := record.head.run:
             live = _live_here(claim.id)
-            live.run.cancel(reason) if live else stop_run(record, claim.id, reason)
+            if live:
+                live.run.cancel(reason)
+            else:
+                stop_run(record, claim.id, reason)
 
     def steer(self, prompt: Prompt) -> None:
         """Say something that the model gets before its next call."""

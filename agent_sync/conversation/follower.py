@@ -93,7 +93,10 @@ class _Follower:
         self._record.read()
         if not self._report() and not self._is_kept(self._record.head):
             return False
-        keeper.watch(self._record.store, self) if self._record.store.is_shared() else self.work()
+        if self._record.store.is_shared():
+            keeper.watch(self._record.store, self)
+        else:
+            self.work()
         return True
 
     def look(self, head: str | None) -> bool:

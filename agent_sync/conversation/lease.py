@@ -237,7 +237,10 @@ class Lease:
                 elif self.is_releasing or not self.has_begun:
                     self._withdraw()  # its time is up
                 elif not self._is_hidden():
-                    self.renew() if self._is_write_due() else self.confirm()
+                    if self._is_write_due():
+                        self.renew()
+                    else:
+                        self.confirm()
         except (ConversationConflictError, ConversationBusyError):
             self._withdraw()
 

@@ -307,7 +307,10 @@ class LiveRun(Plugin, Holder):
 
 def _run_listeners(cancel: Callable[[], object]) -> None:
     """A token's listeners are the application's code, which must not hold up the keeper."""
-    spawn(cancel) if on_keeper() else cancel()
+    if on_keeper():
+        spawn(cancel)
+    else:
+        cancel()
 
 
 def until_commit(store: FullStore) -> Callable[[], None]:

@@ -7,7 +7,16 @@ from contextlib import contextmanager
 
 import pytest
 
-from agent_sync import Agent, Conversation, ConversationBusyError, Media, RunLostError, output_guardrail, tool
+from agent_sync import (
+    Agent,
+    Conversation,
+    ConversationBusyError,
+    Media,
+    RunLostError,
+    SQLiteStore,
+    output_guardrail,
+    tool,
+)
 from agent_sync.conversation import lease, processes
 from agent_sync.testing import call, say
 from agent_sync.testing.invariants import check_run
@@ -260,6 +269,26 @@ with chat.{way}("Hi") as stream:
     print(stream.result().status, chat.messages[-1].text)
 """
     assert python(source).strip() == "completed abc"
+
+
+def test_a_store_with_only_five_methods_is_shared_too(server, forking, tmp_path):  # noqa: F811
+    class Mine(SQLiteStore):
+        def head(self, id):
+            return super().head(id)
+
+    def chat():
+        return Conversation(Agent(server.model()), store=Mine(tmp_path / "c.db"), id="c")
+
+    server.script(say("Hel", "lo", end="stall", gap=0.1))
+    child = forking.Process(target=lambda: chat().prompt("Hi"), daemon=True)
+    child.start()
+    server.wait_for_request()
+    stream = chat().attach()
+    text = stream.iter_text()
+    assert next(text) + next(text) == "Hello"
+    stream.cancel()
+    assert stream.result(PATIENCE).messages == chat().messages and texts(chat().messages) == ["Hi", "Hello"]
+    child.join()
 
 
 def test_chaos(open_store, tmp_path):  # noqa: F811

@@ -154,7 +154,10 @@ class RemoteAgent(Generic[OutputT]):
         text, channel = job.dump(), Channel(self._hub, run.id)
         try:
             channel.create(text, timeout, job.pause)
-            channel.stop(run.token.reason or "cancelled") if run.token.poll() else self._send(run.id)
+            if run.token.poll():
+                channel.stop(run.token.reason or "cancelled")
+            else:
+                self._send(run.id)
         except BaseException:
             # The message may have gone out all the same, so the run ends here only if no worker has it.
             with suppress(RedisError):

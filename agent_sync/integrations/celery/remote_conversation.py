@@ -7,24 +7,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from agent_sync._loop.driver import RunOptions, drive, finish
+from agent_sync._loop.driver import RunOptions
 from agent_sync._loop.state import RunState
 from agent_sync._loop.streams import EventStream, LogStream
 from agent_sync.agent import Agent
 from agent_sync.cancellation.workers import spawn
 from agent_sync.conversation.conversation import Conversation, busy_error
 from agent_sync.conversation.follower import StoredLog
-from agent_sync.conversation.lapse import end_for_holder, read_head
-from agent_sync.conversation.live_run import LiveRun, until_commit
-from agent_sync.conversation.plan import Request, make_plan
-from agent_sync.conversation.record import Copy, Head, Record
-from agent_sync.errors import ConversationBusyError, ConversationConflictError
+from agent_sync.conversation.lapse import end_for_holder
+from agent_sync.conversation.live_run import until_commit
+from agent_sync.conversation.plan import Request
+from agent_sync.conversation.record import Head, Record
 from agent_sync.integrations.celery.budget import RedisBudget
 from agent_sync.integrations.celery.channel import Hub, UnknownRunError
 from agent_sync.integrations.celery.job import Job
 from agent_sync.result import OutputT, RunResult
 from agent_sync.runlog.errors import RunLostError
-from agent_sync.stores.store import Change, Store
+from agent_sync.stores.store import Change
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -108,7 +107,10 @@ class RemoteConversation(Conversation[OutputT]):
         def send() -> None:
             log.before_waiting = None
             try:
-                log.cancel(run.token.reason or "") if run.token.poll() else self._send(run.id)
+                if run.token.poll():
+                    log.cancel(run.token.reason or "")
+                else:
+                    self._send(run.id)
             except BaseException:
                 # The message may have gone out all the same, so the run ends here only if no worker has it.
                 end_run(record, run.id, RunLostError.because("unsent"), only_queued=True)
@@ -120,47 +122,7 @@ class RemoteConversation(Conversation[OutputT]):
         return log, run
 
 
-def run_queued(
-    agent: Agent[Any], hub: Hub, record: Record, run_id: str, propagate: type[BaseException]
-) -> RunState | None:
-    """On a worker: take over the lease of a queued run, and run it. Returns None if it is not to be had."""
-    claim = read_head(record).run
-    if claim is None or claim.id != run_id or claim.holder is not None:
-        return None
-    try:
-        job = Job.load(record.store.entries(record.id, claim.log_start)[claim.log_start])
-        timeout = None if claim.deadline is None else max(claim.deadline - time.time(), 0)
-        request = Request(list(job.prompts), job.replacing, job.decisions, claim.resumes)
-        plan = make_plan(agent, record, Copy(), request, job.options(timeout))
-    except Exception as error:
-        if end_run(record, run_id, error, only_queued=True):
-            raise
-        return None  # another delivery has taken it, and changed the conversation
-    run = plan.run
-    run.id, run.propagate = run_id, (*run.propagate, propagate)
-    run.job_budget = RedisBudget(hub, *job.budget) if job.budget else None
-    live = LiveRun(replace(plan, claim=claim), record, None, {}, is_private=False)
-    try:
-        live.take()
-    except (ConversationBusyError, ConversationConflictError):
-        live.clean_up()
-        return None
-    try:
-        finish(run, drive(run))
-    finally:
-        live.clean_up()
-    return run
-
-
 def end_run(record: Record, run_id: str, cause: str | Exception, *, only_queued: bool = False) -> bool:
     """End a run without its worker. Returns whether this call did so."""
     record.read()
     return end_for_holder(record, run_id, lambda claim: None if only_queued and claim.holder else cause)
-
-
-def old_stored_run(agent: Agent[Any], store: Store | None, job: Job, options: RunOptions) -> RunState:
-    """The run of a job that version 1 queued. The conversation must still be as the job's copy has it."""
-    chat = Conversation(agent, store=store, id=job.conversation)
-    if chat.messages != (job.transcript() if job.checkpoint else job.history):
-        raise ConversationConflictError("The conversation changed while the run was queued; ask again.")
-    return chat.resumed_run(job.decisions, **options) if job.checkpoint else chat.new_run(list(job.prompts), **options)

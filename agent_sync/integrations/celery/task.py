@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from celery import Celery, signals
 from celery.exceptions import SoftTimeLimitExceeded
 
+from agent_sync._loop.driver import RunOptions, drive, finish
 from agent_sync._loop.state import RunState
 from agent_sync.agent import Agent
-from agent_sync.conversation.record import Record
-from agent_sync.errors import describe
+from agent_sync.conversation import Conversation
+from agent_sync.conversation.lapse import read_head
+from agent_sync.conversation.live_run import LiveRun
+from agent_sync.conversation.plan import Request, make_plan
+from agent_sync.conversation.record import Copy, Record
+from agent_sync.errors import ConversationBusyError, ConversationConflictError, describe
 from agent_sync.integrations.celery.budget import RedisBudget
 from agent_sync.integrations.celery.channel import Channel, Hub
 from agent_sync.integrations.celery.job import Job
 from agent_sync.integrations.celery.publisher import Publisher
-from agent_sync.integrations.celery.remote_conversation import end_run, old_stored_run, run_queued
+from agent_sync.integrations.celery.remote_conversation import end_run
 from agent_sync.log import log
 from agent_sync.runlog.errors import RunLostError, error_to_dict
-from agent_sync.stores.store import FullStore
+from agent_sync.stores.store import FullStore, Store
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,7 @@ class Runner:
     def run(self, run_id: str) -> None:
         # Only one delivery wins the run, and it is never given back: that is why no tool runs twice.
         record = self.hub.patiently(self._conversation_of, run_id)
-        run = (
-            run_queued(self.agent, self.hub, record, run_id, SoftTimeLimitExceeded)
-            if record
-            else self._run_from_redis(run_id)
-        )
+        run = _run_queued(self.agent, self.hub, record, run_id) if record else self._run_from_redis(run_id)
         if run is None:
             log.info("Run %s is skipped: it has ended, or another worker took it", run_id)
         elif run.interruption is not None:
@@ -68,7 +70,7 @@ class Runner:
             if job.conversation is None:
                 run = job.to_run(self.agent, options)
             else:
-                run = old_stored_run(self.agent, self.store, job, options)
+                run = _old_stored_run(self.agent, self.store, job, options)
         except Exception as error:
             channel.abandon("error", json.dumps(error_to_dict(error)))
             raise
@@ -76,6 +78,44 @@ class Runner:
         run.job_budget = RedisBudget(self.hub, *job.budget) if job.budget else None
         Publisher(channel, worker, run).run()
         return run
+
+
+def _run_queued(agent: Agent[Any], hub: Hub, record: Record, run_id: str) -> RunState | None:
+    """Take over the lease of a conversation's queued run, and run it. Returns None if it is not to be had."""
+    claim = read_head(record).run
+    if claim is None or claim.id != run_id or claim.holder is not None:
+        return None
+    try:
+        job = Job.load(record.store.entries(record.id, claim.log_start)[claim.log_start])
+        timeout = None if claim.deadline is None else max(claim.deadline - time.time(), 0)
+        request = Request(list(job.prompts), job.replacing, job.decisions, claim.resumes)
+        plan = make_plan(agent, record, Copy(), request, job.options(timeout))
+    except Exception as error:
+        if end_run(record, run_id, error, only_queued=True):
+            raise
+        return None  # another delivery has taken it, and changed the conversation
+    run = plan.run
+    run.id, run.propagate = run_id, (*run.propagate, SoftTimeLimitExceeded)
+    run.job_budget = RedisBudget(hub, *job.budget) if job.budget else None
+    live = LiveRun(replace(plan, claim=claim), record, None, {}, is_private=False)
+    try:
+        live.take()
+    except (ConversationBusyError, ConversationConflictError):
+        live.clean_up()
+        return None
+    try:
+        finish(run, drive(run))
+    finally:
+        live.clean_up()
+    return run
+
+
+def _old_stored_run(agent: Agent[Any], store: Store | None, job: Job, options: RunOptions) -> RunState:
+    """The run of a job that version 1 queued. The conversation must still be as the job's copy has it."""
+    chat = Conversation(agent, store=store, id=job.conversation)
+    if chat.messages != (job.transcript() if job.checkpoint else job.history):
+        raise ConversationConflictError("The conversation changed while the run was queued; ask again.")
+    return chat.resumed_run(job.decisions, **options) if job.checkpoint else chat.new_run(list(job.prompts), **options)
 
 
 _runners: WeakKeyDictionary[Celery, dict[str, Runner]] = WeakKeyDictionary()
