@@ -24,7 +24,8 @@ def check_count(name: str, value: object, least: int = 1) -> None:
     if value is None:
         return
     if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+        cure = " Convert it with int()." if hasattr(value, "dtype") else ""
+        raise TypeError(f"{name} must be a whole number, not {value!r}.{cure}")
     if value < least:
         raise ValueError(f"{name} must be {least} or more, not {value!r}.")
 

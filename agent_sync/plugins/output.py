@@ -54,6 +54,7 @@ class TypedOutput(Plugin):
             self._envelope = TypeAdapter(create_model("Output", value=(output_type, ...)))
             schema, self._envelope_repairer = schema_and_repairer(self._envelope.json_schema)
         self._schema = schema
+        self._has_optional_fields = len(schema.get("required", ())) < len(schema["properties"])
 
     def prepare_request(self, run: Run, request: ModelRequest) -> ModelRequest:
         allow_tools = request.allow_tools and not run.state.pop((self, "has facts"), False)
@@ -120,7 +121,10 @@ class TypedOutput(Plugin):
 
     def _validate(self, text: str) -> Any:
         if self._envelope is None:
-            return self._adapter.validate_json(text)
+            value = self._adapter.validate_json(text)
+            if self._has_optional_fields:
+                self._check_keys(text, value)
+            return value
         try:
             return self._envelope.validate_json(text).value
         except ValidationError as error:
@@ -130,6 +134,29 @@ class TypedOutput(Plugin):
                 with suppress(ValidationError):
                     return self._adapter.validate_json(text)
             raise
+
+    def _check_keys(self, text: str, value: Any) -> None:
+        """Refuse an answer that is valid only because its data was ignored, and defaults took its place."""
+        given, fields = from_json(text), self._schema["properties"]
+        if not isinstance(given, dict) or not (unknown := [key for key in given if key not in fields]):
+            return
+        # An alias or a validator may have read a key that the schema does not name.
+        if self._filled(value) != self._filled_by({key: given[key] for key in given if key in fields}):
+            return
+        absent = {_plain_name(name) for name in fields if name not in given}
+        lost = unknown if len(unknown) == len(given) else [key for key in unknown if _plain_name(key) in absent]
+        if lost:
+            raise ValidationError.from_exception_data(
+                "Output", [{"type": "extra_forbidden", "loc": (key,), "input": given[key]} for key in lost]
+            )
+
+    def _filled_by(self, data: dict[str, Any]) -> Any:
+        with suppress(ValidationError):
+            return self._filled(self._adapter.validate_json(encode_json(data)))
+
+    @staticmethod
+    def _filled(value: Any) -> Any:
+        return getattr(value, "model_fields_set", value)
 
     def parse_result(self, text: str) -> Any:
         """The typed value of a tool's final result, which has no envelope, and no quotes if it is a string."""
@@ -176,6 +203,10 @@ def _cached(output_type: Any, spelling: str) -> TypedOutput:  # unions are equal
     return TypedOutput(output_type)
 
 
+def _plain_name(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
 def _unfenced(text: str) -> str:
     text = text.strip()
     return re.sub(r"(?i)\A```(?:json)?", "", text).removesuffix("```") if text.startswith("```") else text
@@ -191,7 +222,9 @@ def _json_in(answer: str) -> str:
     fenced = set() if has_bare_json else {block.strip() for block in pieces[1::2]}
     # From the first bracket to the last, so that a whole object inside one that was cut short is not taken for it.
     places = [bracket.start() for bracket in re.finditer(r"[][{}]", answer)]
-    bracketed = [answer[places[0] : places[-1] + 1]] if places else []
+    # JSON in mid-sentence may be only an example, as in a refusal.
+    is_set_apart = places and answer[: places[0]].rstrip(" \t*`").removesuffix("```json").rstrip(" ")[-1:] in ":\r\n"
+    bracketed = [answer[places[0] : places[-1] + 1]] if is_set_apart else []
     bracketed = [each for each in bracketed if '":' in each]  # "see [1]" is not an answer
     found = [*filter(_is_json, fenced)] or [*filter(_is_json, bracketed)]
     return found[0] if len(found) == 1 else whole

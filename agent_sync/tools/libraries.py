@@ -67,7 +67,8 @@ def _numpy_scalar(value: Any) -> Any:
         case "M":
             return str(value)  # it has nanoseconds, for which item() gives a bare count
         case "m":
-            return str(value) if value.dtype.name.endswith(("[Y]", "[M]")) else value.astype("m8[us]").item()
+            is_exact = not value.dtype.name.endswith(("[Y]", "[M]")) and value.astype("m8[us]") == value
+            return value.astype("m8[us]").item() if is_exact else str(value)
         case "c":
             return complex(value)
         case "V" if value.dtype.names:

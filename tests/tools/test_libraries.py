@@ -41,6 +41,7 @@ def test_numpy_values_keep_their_kind():
         (numpy.array(3), 3),
         (numpy.array([day, "NaT"], "M8[ns]"), ["2026-03-01T00:00:00.000000000", None]),
         (numpy.timedelta64(3600 * 10**9, "ns"), "PT1H"),
+        ([numpy.timedelta64(5, "ns")], ["5 nanoseconds"]),
         (numpy.ma.array([1, 2], mask=[False, True]), [1, None]),
         ({numpy.int8(1): {numpy.bool_(True)}}, {"1": [True]}),
     ]

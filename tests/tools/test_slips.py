@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Annotated, Any, Literal
 
 import pytest
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from agent_sync import Agent, Deny, Plugin, Tool, ToolError, deny_pattern, output_guardrail, tool
 from agent_sync.testing import Reply, ScriptedModel, call, say
@@ -282,7 +282,8 @@ PARCEL = '{"town": "Bergen ```", "kilos": 3}'
         f"Here {{it}} is:\r\n```JSON\r\n{PARCEL}\r\n```\r\nAsk if you need [more].",
         f"I ran:\n```sh\nweigh {{x}}\n```\nand got:\n```\n{PARCEL}\n```",
         f"Sure: ```json {PARCEL}``` Done.",
-        f"The parcel is {PARCEL}.",
+        f"The parcel is this: {PARCEL}.",
+        f"Found it.\n  {PARCEL}",
         f"```json\n{PARCEL}",
         '{"town": "Bergen ```", "kilos": 3, "inside": null}',
     ],
@@ -299,10 +300,38 @@ def test_a_typed_answer_is_found_among_words(text):
         f'Either {PARCEL} or {{"town": "Oslo"}}.',
         f'Here: {{"town": "Oslo", "inside": [{PARCEL}',
         f"Here: [{PARCEL}, ",
+        f"I cannot read it. An answer would look like {PARCEL}.",
     ],
 )
 def test_a_typed_answer_with_no_one_reading_is_asked_for_again(text):
     assert Agent(ScriptedModel(text, '{"town": "Rome"}'), output_type=Parcel).invoke("Go").output.town == "Rome"
+
+
+class Bill(BaseModel):
+    total: int | None = None
+    paid_by: str | None = Field(None, validation_alias=AliasChoices("paid_by", "payer"))
+
+
+@dataclasses.dataclass
+class PlainBill:
+    total: int | None = None
+    paid_by: str | None = None
+
+
+@pytest.mark.parametrize("kind", [Bill, PlainBill])
+@pytest.mark.parametrize(
+    "text", ['{"Bill": {"total": 1}}', '{"Total": 1}', '{"error": "no data"}', '{"total": 1, "paidBy": "Ann"}']
+)
+def test_an_answer_whose_data_would_be_ignored_is_asked_for_again(kind, text):
+    assert Agent(ScriptedModel(text, '{"total": 3}'), output_type=kind).invoke("Go").output.total == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [("{}", {}), ('{"payer": "Ann"}', {"paid_by": "Ann"}), ('{"total": 1, "note": "late"}', {"total": 1})],
+)
+def test_an_answer_may_be_empty_use_an_alias_or_say_more(text, fields):
+    assert Agent(ScriptedModel(text), output_type=Bill).invoke("Go").output == Bill(**fields)
 
 
 def test_a_footnote_is_not_a_typed_answer():
