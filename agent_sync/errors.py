@@ -128,7 +128,7 @@ EXTRAS = {
     "celery": "'celery>=5.4' 'redis>=6.1'",
     "cost": "genai-prices",
     "django": "'asgiref>=3.9' 'django>=4.2'",
-    "documents": "beautifulsoup4 markdownify pypdf semantic-text-splitter webencodings",
+    "documents": "beautifulsoup4 lxml markdownify pypdf semantic-text-splitter webencodings",
     "flask": "flask",
     "langchain": "'langchain-core>=1'",
     "local": "huggingface-hub numpy onnxruntime tokenizers",

@@ -20,6 +20,7 @@ from agent_sync.retrieval.tables import Document
 
 PASSAGE_CHARS = 1000
 _MOST_BYTES = 100 * 2**20
+_TITLE = re.compile(r"(?:\A---\n(?:.+\n)*?title:|^#) +(.+)", re.MULTILINE)  # in the front matter, or a heading
 _KINDS = (".txt", ".text", ".rst", ".md", ".markdown", ".mdx", ".html", ".htm", ".pdf")
 
 
@@ -52,7 +53,7 @@ class Folder:
     def __init__(self, path: str | os.PathLike[str], prefix: str, url: str | None, encoding: str) -> None:
         check_text("prefix", prefix)
         try:
-            for name in ("bs4", "markdownify", "pypdf", "semantic_text_splitter", "webencodings"):
+            for name in ("bs4", "lxml", "markdownify", "pypdf", "semantic_text_splitter", "webencodings"):
                 import_module(name)
         except ImportError as error:
             raise missing_extra("documents", "add_folder") from error
@@ -65,9 +66,9 @@ class Folder:
         self._find_files(self._root)
 
     def lacks(self, id: str) -> bool:
-        """Whether `id` would be one of this folder's, and has no file. A subfolder that cannot be read may have it."""
+        """Whether the document `id` has no file. A subfolder that cannot be read may have it."""
         holders = [id[:at] for at, character in enumerate(id + "/") if character == "/"]
-        return id.startswith(self._prefix) and self._files.keys().isdisjoint(holders)
+        return self._files.keys().isdisjoint(holders)
 
     def add_each(
         self,
@@ -126,8 +127,8 @@ class Folder:
         else:
             title, text = "", _decode(file.read_bytes(), self._encoding)
         text = _tidy(text)
-        if is_markdown and not title and (heading := re.search(r"^# +(.+)", text[:PASSAGE_CHARS], re.MULTILINE)):
-            title = heading[1]
+        if is_markdown and not title and (found := _TITLE.search(text[:PASSAGE_CHARS].partition("```")[0])):
+            title = found[1].strip("\"'")
         passages = (MarkdownSplitter if is_markdown else TextSplitter)(PASSAGE_CHARS).chunks(text)
         url = self._url and f"{self._url.rstrip('/')}/{quote(os.fsencode(id.removeprefix(self._prefix)))}"
         return Document(id, tuple(passages), " ".join(title.split()) or Path(id).stem, url)
@@ -153,17 +154,23 @@ def _decode(data: bytes, encoding: str) -> str:
 
 def _read_html(data: bytes, encoding: str) -> tuple[str, str]:
     """The title, and the page as Markdown, which keeps its headings and tables."""
+    import webencodings
     from bs4 import BeautifulSoup
     from bs4.dammit import EncodingDetector
     from markdownify import MarkdownConverter
 
-    declared = EncodingDetector.find_declared_encoding(data, is_html=True)
-    page = BeautifulSoup(_tidy(_decode(data, declared or encoding)), "html.parser")
+    # As in a browser, a label that is unknown, or that could not have been read if it were true, does not count.
+    declared = webencodings.lookup(EncodingDetector.find_declared_encoding(data, is_html=True) or "")
+    if declared and not declared.name.startswith("utf-16"):
+        encoding = declared.name
+    page = BeautifulSoup(_tidy(_decode(data, encoding)), "lxml")
     title = page.title.get_text() if page.title else ""
-    for element in page.select("title, script, style, template, nav, [hidden]"):
+    for element in page.select("title, script, style, template, nav, select, [hidden]"):
         element.extract()
     converter = MarkdownConverter(heading_style="atx", strip=["a", "img"], escape_underscores=False)
-    return title, converter.convert_soup(page)
+    if not (text := converter.convert_soup(page).strip()):
+        raise ValueError("it has no text; a page that a script draws must be saved from a browser")
+    return title, text
 
 
 def _read_pdf(file: Path, token: CancellationToken) -> tuple[str, str]:

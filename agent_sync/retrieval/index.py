@@ -9,7 +9,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from types import EllipsisType
 from typing import Any
@@ -123,7 +123,7 @@ class Index(ABC):
             url: The address at which the folder is served. A document's `url` is its path under this.
             meta: It is given to every document.
             encoding: That of files that give none by a byte-order mark or a `<meta>` tag.
-            prune: Whether to delete the scope's documents whose ids begin with `prefix` and that have no file.
+            prune: Whether to delete the documents that were added with this `prefix`, and whose files have gone.
             on_progress: It is called after each file.
 
         A file that cannot be read is logged, named in `report.skipped`, and keeps any document that it had. A cancel
@@ -133,11 +133,13 @@ class Index(ABC):
         folder = Folder(path, prefix, url, encoding)
 
         def add(file: Document) -> bool:
-            return self._add(key, _document(file.id, file.passages, file.title, file.url, meta), token)
+            document = _document(file.id, file.passages, file.title, file.url, meta)
+            return self._add(key, replace(document, folder=prefix), token)
 
         report = folder.add_each(add, on_progress, token)
         if prune:
-            report.removed += filter(folder.lacks, self.ids(scope))
+            ours = (header["id"] for header in self._headers(key) if header.get("folder") == prefix)
+            report.removed += filter(folder.lacks, ours)
             self._remove(key, report.removed, [], token)
         return report
 
@@ -186,12 +188,7 @@ class Index(ABC):
 
     def ids(self, scope: str) -> list[str]:
         """The ids of the scope's documents, the latest to be added or changed first."""
-        key = self._key(scope)
-        with self._transaction(_token()) as tables:
-            if not (found := tables.scope(key)):
-                return []
-            headers = tables.read_texts(found, [entry.number for entry in tables.entries(found)])
-        return [json.loads(headers[number][1])["id"] for number in sorted(headers, reverse=True)]
+        return [header["id"] for header in self._headers(self._key(scope))]
 
     def documents(self, scope: str, *, where: Where | None = None, limit: int | None = None) -> list[Document]:
         """The scope's documents, the latest to be added or changed first. `where` is as in `search`."""
@@ -248,10 +245,17 @@ class Index(ABC):
         check_scope(scope)
         return key_of(*self._partition, scope)
 
+    def _headers(self, key: bytes) -> list[dict[str, Any]]:
+        with self._transaction(_token()) as tables:
+            if not (scope := tables.scope(key)):
+                return []
+            headers = tables.read_texts(scope, [entry.number for entry in tables.entries(scope)])
+        return [json.loads(headers[number][1]) for number in sorted(headers, reverse=True)]
+
     def _add(self, key: bytes, document: Document, token: CancellationToken) -> bool:
         known: dict[str, bytes] = {}
         with self._transaction(token) as tables:
-            self._check(tables, is_adding=True)
+            self._check(tables, is_adding=any(document.passages))
             if (scope := tables.scope(key)) and (old := tables.entry(scope, document.id)):
                 if old.digest == document.digest:
                     return False
@@ -266,7 +270,8 @@ class Index(ABC):
         vectors = {position: known[text] for position, text in texts.items()}
 
         with self._transaction(token, write=True) as tables:
-            for vector in {len(each): each for each in vectors.values()}.values() or [None]:
+            one_of_each_length = {len(each): each for each in vectors.values()}.values()
+            for vector in (one_of_each_length or [None]) if any(document.passages) else ():
                 self._claim(tables, vector)
             scope = tables.lock_scope(key)
             if old := tables.entry(scope, document.id):
@@ -321,7 +326,7 @@ class Index(ABC):
 
 def check_scope(scope: object) -> None:
     """Accept the name of a scope. What a missing user turns into is refused, since all of them would share it."""
-    if scope is None or (isinstance(scope, str) and scope.strip() in ("", "None")):
+    if scope is None or (isinstance(scope, str) and scope.strip() in ("", "None", "AnonymousUser")):
         raise ValueError(f"scope must say whose data this is, such as a user's or a tenant's id, not {scope!r}.")
     if not isinstance(scope, str):
         raise TypeError(f"scope must be text, not {type(scope).__name__}; pass str() of an id.")
@@ -374,6 +379,7 @@ def _hits(tables: Tables, scope: Scope, scores: dict[int, float]) -> list[Hit]:
         header, data = texts.get(number, (-1, b""))
         if header in headers:  # inside the caller's own transaction, another writer's delete can show midway
             fields = json.loads(headers[header][1])
+            fields.pop("folder", None)
             hits.append(Hit(position=number - header - 1, text=data.decode(), score=score, **fields))
     return hits
 

@@ -60,11 +60,14 @@ class Document:
     title: str = ""
     url: str | None = None
     meta: dict[str, Any] = field(default_factory=dict)
+    folder: str | None = None
+    """The `prefix` with which `add_folder` added it, or None if `add` did."""
 
     @cached_property
     def header(self) -> bytes:
         """All but the passages, as JSON."""
-        return json.dumps({"id": self.id, "title": self.title, "url": self.url, "meta": self.meta}).encode()
+        fields = {"id": self.id, "title": self.title, "url": self.url, "meta": self.meta}
+        return json.dumps(fields if self.folder is None else fields | {"folder": self.folder}).encode()
 
     @cached_property
     def digest(self) -> bytes:

@@ -12,10 +12,12 @@ from hashlib import blake2b
 # The accents of Latin, Greek and Cyrillic, the vowel points of Hebrew and Arabic, and variation selectors.
 _ACCENT = re.compile("[\u0300-\u036f\u0591-\u05c7\u064b-\u065f\u0670\ufe00-\ufe0f]")
 _PLAIN_LETTERS = {"\xf8": "o", "\u0142": "l", "\u0111": "d", "\u0131": "i", "\xe6": "ae", "\u0153": "oe"}
+_PLAIN_LETTERS |= {"\u0640": "", "\u06a9": "\u0643", "\u06cc": "\u064a"}  # Arabic's filler, and Persian's kaf and yeh
+_COMPOUND = re.compile(r"\b[A-Za-z0-9]+(?:[-.,][A-Za-z0-9]+)+")
 _HAN = "\u3400-\u9fff\U00020000-\U0003ffff"
 # Also Thai, Lao, Myanmar, Khmer and kana, and Hangul, whose particles are joined to their words.
 _UNSPACED_RUN = re.compile(f"([{_HAN}\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3005\u3040-\u30ff\uac00-\ud7af]+)")
-_HAN_CHARACTER = re.compile(f"[{_HAN}]")
+_SINGLE_CHARACTER = re.compile(f"[{_HAN}]|^[\uac00-\ud7af]")  # those that can be a word alone
 _MOST_CACHED = 100_000
 
 _COMMON_WORDS = frozenset(
@@ -35,16 +37,20 @@ class _Folding(dict[int, str]):
     """A table for `str.translate` that keeps what words are made of, and turns the rest into spaces."""
 
     def __missing__(self, code: int) -> str:
-        character = chr(code)
-        category = unicodedata.category(character)
-        if (category == "Mn" and _ACCENT.match(character)) or (category == "Cf" and character != "\u200b"):
-            folded = ""
-        elif category == "Nd":
-            folded = str(unicodedata.digit(character))
-        else:
-            folded = _PLAIN_LETTERS.get(character, character) if category[0] in "LMN" else " "
+        folded = "".join(map(_fold, unicodedata.normalize("NFKD", chr(code)).casefold()))
+        if unicodedata.category(chr(code)) in ("So", "No"):  # a trade mark or a footnote's number is not part of a word
+            folded = f" {folded} "
         self[code] = folded
         return folded
+
+
+def _fold(character: str) -> str:
+    category = unicodedata.category(character)
+    if (category == "Mn" and _ACCENT.match(character)) or (category == "Cf" and character != "\u200b"):
+        return ""
+    if category == "Nd":
+        return str(unicodedata.digit(character))
+    return _PLAIN_LETTERS.get(character, character) if category[0] in "LMN" else " "
 
 
 _FOLDING = _Folding()
@@ -52,23 +58,31 @@ _known_terms: dict[str, int] = {}
 
 
 def words_of(text: str) -> list[str]:
-    """The words of `text`, without case or accents. In scripts without spaces, each pair of characters is a word."""
-    folded = unicodedata.normalize("NFKD", text).casefold().translate(_FOLDING)
+    """The words of `text`, without case or accents.
+
+    In scripts without spaces, each pair of characters is a word. "Wi-Fi" is "wi" and "fi", and also "wifi".
+    """
+    joined = (re.sub("[-.,]", "", compound) for compound in _COMPOUND.findall(text))
+    folded = " ".join([text, *joined]).translate(_FOLDING)
     if folded.isascii():
         return folded.split()
     pieces = _UNSPACED_RUN.split(unicodedata.normalize("NFC", folded))
     words = " ".join(pieces[::2]).split()
     for run in pieces[1::2]:
         words += [run[at : at + 2] for at in range(len(run) - 1)]
-        words += _HAN_CHARACTER.findall(run) if len(run) > 1 else [run]
+        words += _SINGLE_CHARACTER.findall(run) if len(run) > 1 else [run]
     return words
 
 
 def key_words(query: str) -> list[str]:
-    """The distinct words of a query, without common English ones unless they are all it has, or acronyms like "IT"."""
-    words = list(dict.fromkeys(words_of(query)))
-    common = _COMMON_WORDS - {acronym.lower() for acronym in re.findall(r"\b[A-Z]{2,3}\b", query)}
-    return [word for word in words if word not in common] or words
+    """The words to search for: the uncommon ones, or all of them if there are none."""
+    return uncommon_words(query) or words_of(query)
+
+
+def uncommon_words(text: str) -> list[str]:
+    """The words of `text` without common English ones. An acronym such as "IT" stays."""
+    common = _COMMON_WORDS - {acronym.lower() for acronym in re.findall(r"\b[A-Z]{2,3}\b", text)}
+    return [word for word in words_of(text) if word not in common]
 
 
 def terms_of(words: Iterable[str]) -> dict[str, int]:

@@ -99,10 +99,18 @@ def test_a_cancelled_add_goes_on_where_it_stopped(write, tmp_path, embedder):
 
 def test_pruning_removes_only_the_folders_own_documents(index, write):
     folder = write({"a.txt": "One.", "b.txt": "Two."})
-    index.add("a", "mine", "Three."), index.add_folder("a", folder, prefix="help/")
+    index.add("a", "help/mine.txt", "Three."), index.add_folder("a", folder, prefix="help/")
     (folder / "b.txt").unlink()
     assert index.add_folder("a", folder, prefix="help/").removed == []
     assert index.add_folder("a", folder, prefix="help/", prune=True).removed == ["help/b.txt"]
     with pytest.raises(FileNotFoundError, match="not a folder"):
         index.add_folder("a", folder / "typo", prune=True)
-    assert index.ids("a") == ["help/a.txt", "mine"]
+    assert index.ids("a") == ["help/a.txt", "help/mine.txt"]
+
+
+def test_loose_html_and_front_matter_are_read(index, write):
+    page = '<meta charset="utf-16"><ul>' + "<li>Thé" * 1500 + "</ul><table><tr><td>one<td>two</table>"
+    files = {"a.html": page, "b.md": "---\nid: 1\ntitle: 'Set-up'\n---\n# Other", "c.md": "```\n# comment\n```"}
+    report = index.add_folder("a", write(files | {"d.html": "<script>draw()</script>"}))
+    assert list(report.skipped) == ["d.html"] and [each.title for each in index.documents("a")] == ["c", "Set-up", "a"]
+    assert "| one | two |" in index.search("a", "two")[0].text and "Thé" in index.get("a", "a.html").passages[0]

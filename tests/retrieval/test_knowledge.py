@@ -87,3 +87,19 @@ def test_citations_reach_the_browser(knowledge, format, frames):
     stream = Agent(ScriptedModel(SEARCH, "[1] [2]"), plugins=[knowledge]).stream("How long?", context="a")
     body = b"".join(sse(stream, format=format)).decode()
     assert all(text in body for text in (*frames, "https://example.com/a", "Returns take 30 days."))
+
+
+@pytest.mark.parametrize("marker", ["[1-2]", "[1; 2]", "［1］[^2]", "【1†source】[Source 2]"])
+def test_markers_are_read_as_models_write_them(knowledge, marker):
+    assert [title for _, title in cited(ask([knowledge], SEARCH, marker))] == ["Policy", "notes.md"]
+
+
+def test_a_sub_agents_number_or_a_filtered_source_is_not_cited(knowledge, index):
+    inner = tool(name="inner", description="Ask.")(
+        lambda: ask([knowledge], SEARCH, "Soon.", context="b").messages[2].text
+    )
+    agent = Agent(ScriptedModel(SEARCH, call("inner"), "[3]"), tools=[inner], plugins=[knowledge])
+    result = agent.invoke("How long?", context="a")
+    assert '"source":"[3]"' in results(result)[1].text and cited(result) == []
+    public = Knowledge(index, scope="a", where={"staff": 0})
+    assert cited(ask([public], "[1] [2]", history=result.messages)) == [("[1]", "Policy")]

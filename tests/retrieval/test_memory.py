@@ -174,3 +174,95 @@ def test_no_recall_or_citation_crosses_a_scope_or_brings_back_what_was_erased(an
         shown = [model.requests[0].messages[0].text, results(result)[0].text, str(result.messages[-1].citations)]
         facts, recalled, quoted = (set(re.findall(r"[dfs]\d+x", text)) for text in shown)
         assert (facts, recalled, quoted) == (live[scope, "f"], facts | live[scope, "s"], live[scope, "d"])
+
+
+@pytest.mark.parametrize(
+    ("words", "gone"),
+    [
+        ("The user likes dogs", {"Likes dogs."}),
+        ("Mia studies in Paris", {"Her sister Mia studies in Paris."}),
+        ("allergic", {"Is allergic to dogs."}),
+        ("her", set()),
+        ("sister", set()),
+        ("Tom works in Paris", set()),
+    ],
+)
+def test_forget_takes_one_fact_or_asks(memory, words, gone):
+    facts = {
+        "Likes dogs.",
+        "Is allergic to dogs.",
+        "Lives in Paris.",
+        "Her sister Mia studies in Paris.",
+        "A sister sings.",
+    }
+    for fact in facts:
+        memory.remember("a", fact)
+    chat(memory, "Drop it.", call("forget", fact=words), "Done.")
+    assert facts - set(texts(memory.facts("a"))) == gone
+
+
+def test_forgetting_the_old_fact_spares_its_correction(memory):
+    memory.remember("a", "Is vegetarian.")
+    chat(memory, "Meat!", call("remember", fact="Is not vegetarian."), call("forget", fact="user is vegetarian"), "OK")
+    assert texts(memory.facts("a")) == ["Is not vegetarian."]
+
+
+@pytest.mark.parametrize(
+    ("fact", "erased", "kept"),
+    [
+        ("Works at Acme.", "Acme pays me.", "Does this work?"),
+        ("The front door alarm code is 4417.", "It is 4417.", "Review my code."),
+        ("用户患有二型糖尿病，需要控制饮食。", "我有糖尿病", "我需要一本书"),
+    ],
+)
+def test_the_telling_word_decides_which_exchanges_go(memory, fact, erased, kept):
+    chat(memory, erased), chat(memory, kept)
+    memory.forget("a", memory.remember("a", fact).id)
+    assert texts(memory.exchanges("a")) == [f"User: {kept}\nAssistant: Yes."]
+
+
+def pause(memory, *replies, **options):
+    book = tool(name="book", description="Book.", needs_approval=True)(lambda: "Done.")
+    model = ScriptedModel(call("remember", fact="Has card 4111."), call("book"), *replies)
+    agent = Agent(model, tools=[book], plugins=[memory], **options)
+    paused = agent.invoke("I am Ann.", context="a")
+    return model, lambda user: agent.resume(paused.checkpoint, {paused.pending[0].id: True}, context=user)
+
+
+def test_an_approvers_memory_is_neither_read_nor_written(memory):
+    memory.remember("boss", "Earns plenty.")
+    model, resume = pause(memory, call("recall", query="earns"), "Booked.")
+    assert results(resume("boss"))[-1].is_error and memory.exchanges("boss") == []
+    assert "plenty" not in str([request.messages for request in model.requests])
+
+
+def test_what_is_erased_or_blocked_around_a_pause_stays_gone(memory):
+    resume = pause(memory, "Booked.")[1]
+    memory.forget("a", memory.facts("a")[0].id), resume("a")
+    assert pause(memory, "It is 4111.", guardrails=[output_guardrail(deny_pattern("4111"))])[1]("a").status == "blocked"
+    chat(memory, "I am Ann. Erase me.", lambda request: memory.erase("a") or "Done.")
+    assert memory.facts("a") == memory.exchanges("a") == []
+
+
+def test_a_blocked_run_loses_its_sub_agents_facts(memory):
+    inner = tool(name="ask", description="Ask.")(
+        lambda: chat(memory, "Hi", call("remember", fact="4111"), "OK").content
+    )
+    chat(memory, "Hi", call("ask"), "4111", tools=[inner], guardrails=[output_guardrail(deny_pattern("4111"))])
+    assert memory.facts("a") == []
+
+
+def test_a_chat_does_not_bring_back_what_was_forgotten_or_edited_away(memory):
+    replies = "Noted.", call("forget", fact="Has diabetes."), "Done.", "You have diabetes.", "One.", "Two.", "Three."
+    talk = Conversation(Agent(ScriptedModel(*replies), plugins=[memory]), id="x")
+    for prompt in ("I have diabetes.", "Forget that.", "Sum up.", "My password is swordfish.", "More."):
+        talk.prompt(prompt, context="a")
+    talk.prompt("Hello.", replacing=talk.messages[-4].id, context="a")
+    assert texts(memory.exchanges("a")) == ["User: Hello.\nAssistant: Three."]
+
+
+def test_erasing_needs_no_embedder(tmp_path, embedder):
+    Memory(SQLiteIndex(tmp_path / "index.db", embedder=embedder), scope="a").remember("a", "Has a cat.")
+    plain = Memory(SQLiteIndex(tmp_path / "index.db"), scope="a")
+    plain.erase("a")
+    assert plain.facts("a") == []

@@ -1,0 +1,43 @@
+"""Whether two texts are about the same thing, judged by their words alone. `Memory` forgets by this."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from agent_sync.retrieval.words import terms_of, uncommon_words, words_of
+
+# Facts are phrased with these, whatever they are about.
+_FRAMING = ("user", "like", "love", "prefer", "want", "favorite", "favourite", "live", "name", "called")
+_NAME_OR_NUMBER = re.compile(r"(?<=\w )[A-Z]\w+|\b(?=\w*\d)\w{3,}")
+_THREE_HAN = re.compile("(?=([\u3400-\u9fff]{3}))")
+
+
+class Subject:
+    """What a fact is about."""
+
+    def __init__(self, fact: str) -> None:
+        self.stated = _terms(uncommon_words(fact)) - _terms(["user"])
+        self.terms = self.stated - _terms(_FRAMING) or self.stated
+        self._names = _terms(words_of(" ".join(_NAME_OR_NUMBER.findall(fact)))) & self.terms
+        self._phrases = _THREE_HAN.findall(fact)
+
+    def is_in(self, text: str) -> bool:
+        """Whether `text` has one of its names or numbers, or else enough of its words."""
+        shared = self.terms & _terms(words_of(text))
+        if shared & self._names or any(phrase in text for phrase in self._phrases):
+            return True
+        # Half is too little if the name is missing: "work" does not give away "Works at Acme".
+        return bool(shared) and 2 * len(shared) >= len(self.terms) + bool(self._names)
+
+    def best_among(self, others: Sequence[Subject]) -> list[int]:
+        """The places of those that say the same, or failing that say more, or failing that say most of it."""
+        same = [at for at, other in enumerate(others) if other.terms == self.terms]
+        more = [at for at, other in enumerate(others) if other.stated >= self.stated]
+        parts = [at for at, other in enumerate(others) if other.terms <= self.terms]
+        most = [at for at in parts if 2 * len(others[at].terms) >= len(self.terms)]
+        return [at for at in same if at in more] or same or more or most
+
+
+def _terms(words: Iterable[str]) -> set[int]:
+    return set(terms_of(words).values())
