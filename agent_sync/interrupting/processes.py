@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import os
 import signal
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 MARK_VARIABLE = "AGENT_SYNC_ORIGIN"
+_LONGEST_EXEC = 0.5
 
 
 def marked(environment: Mapping[Any, Any] | None) -> tuple[dict[Any, Any], str]:
@@ -54,7 +56,21 @@ def _children(pid: int) -> list[int]:
 
 
 def _bearers(mark: bytes) -> Iterator[int]:
-    return (pid for pid in _numbers_in("/proc") if mark in _read(f"/proc/{pid}/environ"))
+    return (pid for pid in _numbers_in("/proc") if mark in _environment(pid))
+
+
+def _environment(pid: int) -> bytes:
+    """A process seems to have none in the middle of an exec, so that is waited out."""
+    path, deadline = f"/proc/{pid}/environ", time.monotonic() + _LONGEST_EXEC
+    if (found := _read(path)) or not os.access(path, os.R_OK):
+        return found
+    while time.monotonic() < deadline:
+        status = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+        # It has memory, and may be looked into, but its code is not loaded yet. proc(5) lists the fields.
+        if not (status and status[20] != b"0" and status[23] == b"0"):
+            break
+        os.sched_yield()
+    return _read(path)
 
 
 def _numbers_in(folder: str) -> list[int]:
