@@ -8,29 +8,31 @@ from __future__ import annotations
 
 import os
 import sqlite3
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from inspect import isclass, ismodule, isroutine
 from itertools import takewhile
 from typing import Any
 
-from pydantic import BaseModel, TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
 from agent_sync._loop.driver import RunOptions, new_run
 from agent_sync.agent import Agent
+from agent_sync.batch.contexts import describe_context
 from agent_sync.batch.job import MapOptions, Row, out_of_budget
 from agent_sync.batch.local import LocalRunner
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.checks import check_text
-from agent_sync.config import is_function
+from agent_sync.config import LoopConfig, is_function
 from agent_sync.conversation.conversation import Conversation, LastRun
 from agent_sync.conversation.plan import Plan
 from agent_sync.conversation.record import Head, Record
 from agent_sync.decisions import Deny
-from agent_sync.errors import AgentSyncError, ConversationBusyError, RunError
+from agent_sync.errors import ConversationBusyError, RunError
 from agent_sync.messages import CustomMessage, Message
+from agent_sync.plugins.handoffs import Handoffs
+from agent_sync.plugins.subagents import SubAgentTool
 from agent_sync.providers.identity import addresses_of, describe_messages, describe_model, describe_tools, digest
 from agent_sync.result import RunResult
 from agent_sync.runlog.wire import with_typed_output
@@ -41,7 +43,6 @@ ID_VERSION = 1  # of what goes into a row's id; a change would make every journa
 
 _NOTE = "map"  # the key of `meta` for what a conversation does not otherwise keep of its result
 _LOOK_SECONDS = 0.1
-_DEEPEST_CONTEXT = 20
 
 
 class JournalRunner(LocalRunner):
@@ -54,10 +55,10 @@ class JournalRunner(LocalRunner):
         super().__init__(agent, options)
         if (context_key := options.get("context_key")) is not None:
             check_text("context_key", context_key)
-        context = ["key", context_key] if context_key else _describe_context(options.get("context"), "context")
+        context = ["key", context_key] if context_key else describe_context(options.get("context"))
         is_typed = agent.output_type not in (None, str)
         schema = TypeAdapter(agent.output_type).json_schema() if is_typed else None
-        self._job = digest([ID_VERSION, describe_tools(agent.tools), schema, context])
+        self._job = digest([ID_VERSION, describe_tools(agent.tools), schema, context, *_describe_helpers(agent)])
         self._is_fixed = not (is_function(agent.model) or is_function(agent.instructions))
         self._setup = _describe_setup(agent) if self._is_fixed else None
 
@@ -91,11 +92,17 @@ class JournalRunner(LocalRunner):
             with suppress(ConversationBusyError):
                 messages = chat.messages
                 result = self._replay(chat, messages, row) or self._go_on(chat, messages, row, token)
-                row.conversation = chat if result.status == "paused" else None
+                if result.status == "paused":
+                    row.conversation, chat.on_plan = chat, self._give_context
                 return result
             # Another process has the row, or a worker that an earlier job left it with.
             while not chat.wait_for_idle(_LOOK_SECONDS):
                 token.raise_if_cancelled()
+
+    def _give_context(self, plan: Plan) -> None:
+        """A row that is resumed by hand is still the job's, unless it is given another context."""
+        if plan.run.context is None:
+            plan.run.context = self.options.get("context")
 
     def _resolved(self, row: Row) -> Agent[Any]:
         """The agent with its functions of the run called, so that the row is known by what the model is really told."""
@@ -113,15 +120,18 @@ class JournalRunner(LocalRunner):
         note: Any = messages[-1].meta.get(_NOTE, {})
         if "blocked" in note:
             last_run, messages = LastRun("", "blocked", None, note["blocked"]), []
-        if not (details := _ending(last_run, messages, note)):
+        if not (details := _ending(last_run, messages, note.get("limits") == _describe_limits(chat.agent))):
             return None
         if details["status"] == "paused":
             details |= {"pending": chat.pending, "checkpoint": chat.checkpoint}
         name = note.get("agent", chat.agent.name)
         result: RunResult[Any] = RunResult(messages=messages, new_messages=list(messages), agent=name, **details)
-        row.is_replayed = True
         if result.status == "completed" and note.get("is_typed", chat.agent.output_type not in (None, str)):
-            return with_typed_output(replace(result, is_typed=True), chat.agent)
+            try:
+                result = with_typed_output(replace(result, is_typed=True), chat.agent)
+            except ValidationError:  # the type has a new validator
+                return None
+        row.is_replayed = True
         return result
 
     def _go_on(
@@ -130,7 +140,7 @@ class JournalRunner(LocalRunner):
         if self.is_spent():
             row.is_replayed = True
             return out_of_budget()
-        messages = self._drop_unstarted_calls(chat, messages)
+        messages = self._rewind(chat, messages) if len(messages) > len(row.prompt) else messages
 
         def adopt(plan: Plan) -> None:
             if plan.stored.messages != messages:  # another process has taken up the row since we looked
@@ -138,10 +148,9 @@ class JournalRunner(LocalRunner):
             self.adopt(row, plan.run)
 
         chat.on_plan = adopt
-        replacing = messages[-1].id if messages and _is_answer(messages[-1]) else None
         options: RunOptions = {**self.options, "cancellation_token": token}
         try:
-            result = chat.prompt(None if messages else row.prompt, replacing=replacing, **options)
+            result = chat.prompt(None if messages else row.prompt, **options)
         except RunError as error:
             result = error.result
         except ValueError:  # such as that there is nothing left to answer
@@ -153,10 +162,11 @@ class JournalRunner(LocalRunner):
         self._annotate(chat, result)
         return replace(result, new_messages=list(result.messages))
 
-    def _drop_unstarted_calls(self, chat: Conversation[Any], messages: list[Message]) -> list[Message]:
-        """If a stop came between an answer and its tools, ask again. A model that hears of it may give up."""
-        unstarted = list(takewhile(lambda each: each.role == "tool" and each.status == "not_run", reversed(messages)))
-        if not unstarted or messages[keep := len(messages) - len(unstarted) - 1].role != "assistant":
+    def _rewind(self, chat: Conversation[Any], messages: list[Message]) -> list[Message]:
+        """Drop a last answer that cannot stand, or whose tools never began. Told of that, a model may give up."""
+        unstarted = takewhile(lambda each: each.role == "tool" and each.status == "not_run", reversed(messages))
+        keep = len(messages) - len(list(unstarted)) - 1
+        if messages[keep].role != "assistant":
             return messages
 
         def edit(head: Head) -> Change:
@@ -174,8 +184,8 @@ class JournalRunner(LocalRunner):
         note: dict[str, Any] = {}
         if result.status == "completed" and result.agent != chat.agent.name:
             note = {"agent": result.agent, "is_typed": result.is_typed}
-        elif result.limit == "max_cost" and not self.is_spent():
-            note = {"met_own_limit": True}
+        elif result.limit and not (result.limit == "max_cost" and self.is_spent()):
+            note = {"limits": _describe_limits(chat.agent)}
         if note and result.messages:
             chat.annotate(result.messages[-1].id or "", **{_NOTE: note})
         elif result.blocked and not result.messages:  # a prompt that was refused is not stored
@@ -183,20 +193,18 @@ class JournalRunner(LocalRunner):
             Conversation(chat.agent, store=self.store, id=chat.id, messages=[marker])
 
 
-def _ending(last_run: LastRun | None, messages: list[Message], note: Mapping[str, Any]) -> dict[str, Any] | None:
+def _ending(last_run: LastRun | None, messages: list[Message], has_same_limits: bool) -> dict[str, Any] | None:
     """The fields of a finished row's result, or None if the row must go on."""
     run = last_run or LastRun("", "cancelled", None, None)
     has_answer = bool(messages) and _is_answer(messages[-1])
     ending: dict[str, Any] = {"status": run.status, "run_id": run.id, "limit": run.limit}
     if run.status == "blocked":
         return ending | {"blocked": Deny(run.reason or "")}
-    if run.status == "paused" or (run.status == "limited" and (run.limit != "max_cost" or "met_own_limit" in note)):
+    if run.status == "paused" or (run.status == "limited" and has_same_limits):
         return ending
     # A run that was stopped or killed just after its answer has nothing left to ask.
-    if run.status == "completed" or (has_answer and (run.status != "error" or run.reason == "RunLostError")):
+    if run.status == "completed" or (has_answer and (run.status == "cancelled" or run.reason == "RunLostError")):
         return ending | {"status": "completed", "limit": None, "empty_answer": not has_answer}
-    if has_answer and any(message.role == "tool" for message in messages):  # answering again would repeat the tools
-        return ending | {"error": AgentSyncError(f"The row failed with {run.reason} after its answer.")}
     return None
 
 
@@ -217,48 +225,20 @@ def _describe_setup(agent: Agent[Any]) -> str:
     return digest([describe_model(agent.model), addresses_of(agent.model), agent.instructions])
 
 
-def _describe_context(value: Any, path: str, depth: int = 0) -> Any:
-    """What a context holds, as JSON data. Raises `TypeError` for a part that could hide a difference between two."""
-
-    def inner(part: Any, step: str = "") -> Any:
-        return _describe_context(part, path + step, depth + 1)
-
-    kind = f"{type(value).__module__}.{type(value).__qualname__}"
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    if type(value) is bytes:
-        return [kind, value.hex()]
-    if ismodule(value):
-        return value.__name__
-    if depth < _DEEPEST_CONTEXT:
-        if isinstance(value, Mapping):
-            return {digest(inner(key)): inner(each, f"[{key!r:.40}]") for key, each in value.items()}
-        if isinstance(value, list | tuple):
-            return [inner(each, f"[{place}]") for place, each in enumerate(value)]
-        if isinstance(value, set | frozenset):
-            return sorted(digest(inner(each)) for each in value)
-        if isclass(value) or (isroutine(value) and ismodule(getattr(value, "__self__", os) or os)):
-            if not getattr(value, "__closure__", None) and "<lambda>" not in value.__qualname__:
-                return [value.__module__, value.__qualname__]
-        elif hasattr(value, "_meta") and getattr(value, "pk", None) is not None:  # a row of a Django model
-            return [value._meta.label, value._state.db, inner(value.pk)]
-        elif isinstance(value, BaseModel):
-            return [kind, inner(dict(value)), inner(value.__pydantic_private__)]
-        elif (state := _state_of(value)) is not None:
-            return [kind, [inner(part) for part in state]]
-    raise TypeError(
-        f"The journal cannot tell this context from another, because of {path} ({type(value).__name__});"
-        ' name the context with context_key=, such as context_key="tenant-7".'
-    )
+def _describe_limits(agent: Agent[Any]) -> str:
+    return "" if is_function(agent.limits) else digest(vars(agent.limits))
 
 
-def _state_of(value: Any) -> list[Any] | None:
-    """What pickle would keep of it, or None for a lock, a connection or a bare `object()`."""
-    if type(value) is object:
-        return None
-    try:
-        _, arguments, *rest = value.__reduce_ex__(4)
-    except Exception:
-        return None
-    parts = [each for each in arguments if each is not type(value)]
-    return parts + [list(each) if hasattr(each, "__next__") else each for each in rest[:3] if each is not None]
+def _describe_helpers(agent: LoopConfig) -> list[Any]:
+    """The models, instructions and tools of its sub-agents and handoff targets, as far as they are not functions."""
+    found, described = [agent], []
+    for each in found:
+        helpers = [tool.agent for tool in each.tools if isinstance(tool, SubAgentTool)]
+        helpers += [target for plugin in each.plugins if isinstance(plugin, Handoffs) for target in plugin.targets]
+        for helper in helpers:
+            if helper not in found:
+                found.append(helper)
+                model = None if is_function(helper.model) else describe_model(helper.model)
+                instructions = None if is_function(helper.instructions) else helper.instructions
+                described.append([model, instructions, describe_tools(helper.tools)])
+    return described

@@ -103,7 +103,8 @@ class Job:
         if unknown := options.keys() - MapOptions.__annotations__.keys():
             raise TypeError(f"{min(unknown)} is not an option of map; use {', '.join(MapOptions.__annotations__)}.")
         self._prompts, self._propagate = _checked_prompts(prompts), propagate
-        self._concurrency: int = options.get("concurrency", 16)
+        concurrency: Any = options.get("concurrency", 16)
+        self._concurrency: int = concurrency.item() if hasattr(concurrency, "item") else concurrency  # from numpy
         check_count("concurrency", self._concurrency)
         check_given(concurrency=self._concurrency)
         check_seconds("timeout", options.get("timeout"))
@@ -114,6 +115,7 @@ class Job:
         self._running: dict[int, Row] = {}
         self._ended: Inbox[Row] = Inbox()
         self._interruption: BaseException | None = None
+        self._input_error: Exception | None = None
         self._faults, self._is_spent = _Faults(), False
         self._runner = make_runner()
 
@@ -162,14 +164,18 @@ class Job:
         """Rows as they end. `keep` also gets those that end after the caller has left."""
         total = len(self._prompts) if isinstance(self._prompts, Sized) else None
         bar = Bar(self._runner.name, total) if self._has_bar else None
-        inputs = enumerate(self._prompts)
+        inputs = self._read()
         stop_watching = self._token.on_cancellation_requested(lambda: None)  # one poller reads the flags for all rows
         try:
             while True:
                 while len(self._running) < self._concurrency and (entry := next(inputs, None)):
                     if not self._begin(*entry):
-                        inputs = enumerate(())
+                        inputs.close()
+                    if total is None and self._ended.items:  # the next read may block
+                        break
                 if not self._running:
+                    if self._input_error is not None:
+                        raise self._input_error
                     return
                 while not (row := self._ended.get(monotonic() + _TICK_SECONDS if bar else inf)):
                     assert bar is not None
@@ -192,6 +198,15 @@ class Job:
             stop_watching()
             if bar:
                 bar.close()
+
+    def _read(self) -> Generator[tuple[int, Any], None, None]:
+        """If the input fails, the rows in flight are already being paid for, so its error waits for them."""
+        try:
+            yield from enumerate(self._prompts)
+        except Exception as error:
+            if is_interrupt(error) or isinstance(error, self._propagate):
+                raise
+            self._input_error = error
 
     def _begin(self, index: int, prompt: Any) -> bool:
         """Start a row, and return whether any more should be read."""
@@ -266,32 +281,24 @@ class _Faults:
 
     def note(self, result: RunResult[Any]) -> None:
         error = result.error
-        if error is None:
+        if not isinstance(error, ProviderError):
             self.has_completed |= result.status == "completed"
             self._streak *= result.status == "cancelled"
             return
-        kind = (type(error), error.status_code) if isinstance(error, ProviderError) else None
-        if kind is None or not self._is_of_the_server(error):
-            kind = (type(error), describe(error))  # type: ignore[assignment]
+        kind = type(error), error.status_code
         self._streak, self._last = self._streak + 1 if kind == self._last else 1, kind
         if not self.common and self._streak >= self._enough(error):
             self.common = describe(error)
             log.warning("The job starts no more rows, because every row is failing: %s", self.common)
 
-    def _is_of_the_server(self, error: BaseException) -> bool:
-        return isinstance(error, AuthenticationError | RateLimitError) or getattr(error, "retryable", False)
-
-    def _enough(self, error: BaseException) -> float:
-        """How many such failures, one after another, end the job."""
-        if isinstance(error, ProviderError):
-            is_spent_quota = isinstance(error, RateLimitError) and not error.retryable
-            if is_spent_quota or (isinstance(error, AuthenticationError) and error.status_code != 403):
-                return 3 if self.has_completed else 1
-            if error.status_code in (403, 404) and not self.has_completed:
-                return 10
-            if error.status_code in (403, 404) or error.retryable:  # the server is down, and retries did not help
-                return 50
-        return inf if self.has_completed else 100
+    def _enough(self, error: ProviderError) -> float:
+        """How many such failures, one after another, end the job. What a row's content may cause never does."""
+        is_spent_quota = isinstance(error, RateLimitError) and not error.retryable
+        if is_spent_quota or (isinstance(error, AuthenticationError) and error.status_code != 403):
+            return 3 if self.has_completed else 1
+        if error.status_code in (403, 404):
+            return 50 if self.has_completed else 10
+        return 50 if error.retryable else inf  # the server is down, and retries did not help
 
 
 def failed(error: BaseException) -> RunResult[Any]:
@@ -320,8 +327,10 @@ def _checked_prompts(prompts: Any) -> Any:
 
 
 def _checked_prompt(prompt: Any) -> list[Message]:
-    if type(prompt).__name__ in ("NoneType", "NAType", "NaTType") or (isinstance(prompt, float) and isnan(prompt)):
-        raise ValueError(f"The prompt is missing ({prompt!r}); fill in or drop such rows.")
+    for part in prompt if isinstance(prompt, list | tuple) else [prompt]:
+        if type(part).__name__ in ("NoneType", "NAType", "NaTType") or (isinstance(part, float) and isnan(part)):
+            what = "The prompt" if part is prompt else "A part of the prompt"
+            raise ValueError(f"{what} is missing ({part!r}); fill in or drop such rows.")
     if not isinstance(prompt, str | list | tuple | Mapping | Frozen):
         raise TypeError(f"A prompt must be text, a message, or a list of text and Media, not {type(prompt).__name__}.")
     if (isinstance(prompt, str) and not prompt.strip()) or not (messages := read_prompt(prompt)):

@@ -9,7 +9,8 @@ from math import sqrt
 from statistics import NormalDist, fmean, stdev
 
 from agent_sync.batch.results import table_html
-from agent_sync.evals.report import Report, table_text
+from agent_sync.errors import RunError
+from agent_sync.evals.report import Report, Trial, table_text
 from agent_sync.history.reading import read_prompt
 from agent_sync.providers.identity import describe_messages, digest
 
@@ -59,12 +60,25 @@ def compare(before: Report, after: Report) -> Comparison:
     """
     if not (isinstance(before, Report) and isinstance(after, Report)):
         raise TypeError("compare takes two reports from evaluate().")
+    if unfinished := sum(map(_was_cut_off, [*before.trials, *after.trials])):
+        raise ValueError(
+            f"{unfinished} runs were stopped by a cancel or by max_cost, and would count as wrong; finish them."
+        )
     old, new = _by_case(before), _by_case(after)
     if unpaired := old.keys() ^ new.keys():
         raise ValueError(f"{len(unpaired)} cases are in only one of the reports; evaluate both on the same cases.")
     if not (names := [name for name in before.means if name in after.means]):
         raise ValueError("The reports have no scorer's name in common; evaluate both with the same scorers.")
     return Comparison({name: _difference([(old[case][name], new[case][name]) for case in old]) for name in names})
+
+
+def _was_cut_off(trial: Trial) -> bool:
+    """Whether the job, and not the agent, is why the run or its judge did not finish."""
+    verdicts = [error.result for error in trial.errors.values() if isinstance(error, RunError) and error.result]
+    return any(
+        (run.cancelled and run.cancelled.reason != "timeout") or (run.limit == "max_cost" and not run.messages)
+        for run in (trial.result, *verdicts)
+    )
 
 
 def _by_case(report: Report) -> dict[tuple[str, int], dict[str, float]]:
@@ -95,7 +109,10 @@ def _difference(pairs: list[tuple[float, float]]) -> Difference:
     centre, difference = fmean(padded), fmean(changes)
     margin = _t_quantile(0.975, len(padded) - 1) * stdev(padded) / sqrt(len(padded))
     before, after = map(fmean, zip(*pairs, strict=True))
-    return Difference(before, after, difference, min(centre - margin, difference), max(centre + margin, difference))
+    low, high = min(centre - margin, difference), max(centre + margin, difference)
+    if all(0 <= score <= 1 for score in scores):
+        low, high = max(low, -1), min(high, 1)
+    return Difference(before, after, difference, low, high)
 
 
 def _t_quantile(share: float, degrees: int) -> float:

@@ -129,3 +129,8 @@ def test_the_interval_holds_the_truth_about_19_times_in_20(count, before, after)
 def test_the_t_quantile_agrees_with_the_tables():
     assert [_t_quantile(0.975, degrees) for degrees in (5, 30)] == pytest.approx([2.5706, 2.0423], rel=0.002)
     assert _t_quantile(0.975, 2) == pytest.approx(4.3027, rel=0.04)
+
+
+def test_a_report_that_a_budget_cut_short_is_not_called_a_regression():
+    with pytest.raises(ValueError, match="15 runs were stopped"):
+        compare(wrong_on([]), wrong_on([], max_cost=5, concurrency=1))

@@ -4,16 +4,19 @@ import sqlite3
 import subprocess
 import sys
 import threading
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
+from enum import Enum
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Annotated
 
 import pytest
-from pydantic import BaseModel, SecretStr
+from pydantic import AfterValidator, BaseModel, SecretStr
 
 from agent_sync import (
     Agent,
@@ -24,7 +27,9 @@ from agent_sync import (
     MemoryStore,
     SQLiteStore,
     StoredDataError,
+    ToolContext,
     ToolResult,
+    create_smart_agent,
     deny_pattern,
     input_guardrail,
     output_guardrail,
@@ -293,3 +298,58 @@ def test_however_often_a_job_is_stopped_each_tool_runs_once(journal):
         token = CancellationToken(timeout=draw.uniform(0, 0.003 * sitting))
         agent.map(ROWS, concurrency=4, journal=journal, cancellation_token=token)
     assert agent.map(ROWS, journal=journal).outputs == ROWS and sorted(sent) == sorted(ROWS)
+
+
+def test_data_that_is_kept_on_a_class_or_beside_a_dicts_items_counts(journal):
+    class Settings(dict):
+        pass
+
+    class Config:
+        pass
+
+    agent, settings = Agent(model := ScriptedModel(last)), Settings()
+    for name in ("alice", "bob", "alice"):
+        settings.user = Config.user = name
+        for context in (settings, Config, Config(), Enum("Users", "alice bob")[name], OrderedDict(user=name)):
+            agent.map(["Hi"], context=context, journal=journal)
+    assert len(model.requests) == 10
+
+
+@pytest.mark.parametrize("way", ["as_tool", "handoff", "smart"])
+def test_a_changed_sub_agent_is_a_new_job(journal, way):
+    model = ScriptedModel(last)
+    for language in ("French", "German", "French"):
+        helper = Agent(model, name="translator", instructions=f"Translate.\n\nInto {language}.")
+        agents = {
+            "as_tool": Agent(model, tools=[helper.as_tool(description="Translates.")]),
+            "handoff": Agent(model, plugins=[Handoffs(helper)]),
+            "smart": create_smart_agent(model, subagents=[helper]),
+        }
+        agents[way].map(["Hi"], journal=journal)
+    assert len(model.requests) == 2
+
+
+def test_a_row_that_is_resumed_by_hand_has_the_jobs_context(journal):
+    @tool(needs_approval=True)
+    def whose(ctx: ToolContext) -> str:
+        return ctx.context
+
+    results = Agent(ScriptedModel(call("whose"), last), tools=[whose]).map(["Go"], journal=journal, context="acme")
+    assert results.paused[0].resume({results[0].pending[0].id: True}).content == "acme"
+
+
+def test_only_the_answer_is_asked_for_again_if_a_new_validator_refuses_it(journal):
+    def odd(number):
+        assert number % 2
+        return number
+
+    agent = Agent(ScriptedModel(call("mail"), '{"value": 2}', '{"value": 3}'), tools=[mail], output_type=int)
+    agent.map(["Go"], journal=journal)
+    [row] = agent.replace(output_type=Annotated[int, AfterValidator(odd)]).map(["Go"], journal=journal)
+    assert (row.output, len(row.messages)) == (3, 4)
+
+
+def test_a_row_that_met_a_limit_goes_on_once_the_limits_change(journal):
+    agent = Agent(ScriptedModel(call("mail"), "No time.", "Done."), tools=[mail], limits=Limits(max_turns=2))
+    assert agent.map(["Go"], journal=journal)[0].limit == "max_turns"
+    assert agent.replace(limits=Limits(max_turns=20)).map(["Go"], journal=journal).outputs == ["Done."]

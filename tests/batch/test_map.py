@@ -2,7 +2,7 @@ import contextvars
 import gc
 import itertools
 import threading
-from contextlib import nullcontext
+import time
 from pathlib import Path
 
 import pytest
@@ -89,7 +89,7 @@ def test_bad_input_is_refused_by_the_call_before_anything_is_paid_for(way, promp
 
 @pytest.mark.parametrize(
     ("reply", "most"),
-    [(refuse(401), 4), (refuse(429, code="insufficient_quota"), 4), (refuse(404), 13), (refuse(400), 103)],
+    [(refuse(401), 4), (refuse(429, code="insufficient_quota"), 4), (refuse(404), 13)],
 )
 def test_a_fault_that_every_row_would_meet_ends_the_job(reply, most, caplog):
     model = ScriptedModel(lambda request: reply)
@@ -213,21 +213,41 @@ def test_imap_reads_its_input_on_the_callers_thread_no_further_than_it_must_and_
     rows.close()
 
 
-@pytest.mark.parametrize("way", ["break", "the input raises"])
-def test_leaving_imap_hangs_up(server, way):
-    server.script(lambda request: silence() if asked(request) == "slow" else "ok")
+def test_leaving_imap_hangs_up(server):
+    server.script(lambda request: silence() if asked(request) == "slow" else server.wait_for_request(2) and "ok")
+    for _ in Agent(server.model()).imap(["slow", "quick"]):
+        break
+    assert next(request for request in server.requests if asked(request) == "slow").hung_up.wait(PATIENCE)
 
+
+def test_an_input_that_raises_loses_no_row_that_was_paid_for():
     def prompts():
-        yield "slow"
-        server.wait_for_request(1)
-        yield "quick"
+        yield from ROWS
         raise OSError("the disk has gone")
 
-    with pytest.raises(OSError) if way != "break" else nullcontext():
-        for _ in Agent(server.model()).imap(prompts(), concurrency=2):
-            if way == "break":
-                break
-    assert server.requests[0].hung_up.wait(PATIENCE)
+    done = {}
+    with pytest.raises(OSError, match="disk"):
+        done.update(Agent(ScriptedModel(last)).imap(prompts()))
+    assert sorted(done) == list(range(20))
+
+
+def test_finished_rows_do_not_wait_for_a_slow_input_to_fill_the_job():
+    read = []
+
+    def prompts():
+        for row in ROWS:
+            read.append(row)
+            time.sleep(0.05)
+            yield row
+
+    next(Agent(ScriptedModel(last)).imap(prompts(), concurrency=20))
+    assert len(read) < 15
+
+
+def test_a_hundred_bad_rows_at_the_head_of_a_table_end_nothing():
+    model = ScriptedModel(lambda request: "ok" if last(request) == "ok" else refuse(400))
+    results = Agent(model).map([*["bad"] * 120, ["Label:", float("nan")], "ok"])
+    assert results[-1].status == "completed" and "A part of the prompt is missing" in str(results[-2].error)
 
 
 def test_imap_says_why_it_ended_early():
