@@ -39,6 +39,7 @@ nav:
       - django-chat.md
       - async.md
       - notebooks.md
+      - command-line.md
       - celery.md
   - Evidence:
       - guarantees.md

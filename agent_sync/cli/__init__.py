@@ -1,62 +1,60 @@
-"""The command line: a terminal chat, or with no arguments a tour on the scripted server."""
+"""The `agent-sync` command: one answer, a chat, a table of prompts, or with no arguments a tour."""
 
 from __future__ import annotations
 
-import argparse
 import io
+import logging
 import os
-import re
+import sqlite3
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 
-from agent_sync.agent import Agent
-from agent_sync.cli.chat import chat
-from agent_sync.providers.model import Model
-from agent_sync.providers.registry import PROVIDER_NAMES, create_provider
-
-_KEY_VARIABLE = "AGENT_SYNC_API_KEY"
+from agent_sync import AgentSyncError
+from agent_sync.cli import options
+from agent_sync.cli.output import Exit, NoteHandler, complain
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    parser = argparse.ArgumentParser(
-        prog="python -m agent_sync",
-        description="Chat in the terminal; Ctrl-C stops an answer and keeps the conversation.",
-        epilog=f"With no arguments it plays a scripted tour. A server given by URL gets the key in {_KEY_VARIABLE}.",
-    )
-    parser.add_argument("target", nargs="?", help="provider:model, or the base URL of an OpenAI-compatible server")
-    parser.add_argument("name", nargs="?", help="the model's name, after a base URL or a provider")
-    parser.add_argument("--model", dest="model_name", metavar="NAME", help="the same as name")
-    parser.add_argument("--base-url", metavar="URL", help="the server's address, for the model named first")
-    parser.add_argument("--instructions", metavar="TEXT", help="the system prompt")
-    options = parser.parse_args(arguments)
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    if not (options.target or options.base_url or options.model_name):
+    try:
+        with ExitStack() as resources:
+            status = _run(list(sys.argv[1:] if arguments is None else arguments), resources)
+            sys.stdout.flush()
+            return status
+    except KeyboardInterrupt:
+        # Python then ends by the signal itself, which is what stops a shell's loop. Only the traceback is left out.
+        sys.excepthook = lambda *error: None
+        raise
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would fail again as it flushes at exit
+        return Exit.CLOSED_PIPE
+    except (ValueError, ImportError, FileNotFoundError, IsADirectoryError) as error:
+        complain(str(error))
+        return Exit.USAGE
+    except (AgentSyncError, OSError, sqlite3.Error) as error:
+        complain(str(error))
+        return Exit.FAILED
+
+
+def _run(words: list[str], resources: ExitStack) -> int:
+    if not words and not os.environ.get(options.MODEL_VARIABLE):
         from agent_sync.cli.tour import tour
 
         return tour()
-    try:
-        model = _choose_model(options.target, options.name or options.model_name, options.base_url)
-        agent = Agent(model, instructions=options.instructions)
-    except (ValueError, ImportError) as error:
-        parser.error(str(error))
-    return chat(agent)
+    log, handler = logging.getLogger("agent_sync"), NoteHandler(logging.WARNING)
+    log.addHandler(handler)
+    resources.callback(log.removeHandler, handler)
+    if words[:1] == ["map"]:
+        from agent_sync.cli.mapping import map_table
 
+        return map_table(options.for_map().parse_intermixed_args(words[1:]), resources)
 
-def _choose_model(target: str | None, name: str | None, base_url: str | None) -> Model | str:
-    if target and re.match(r"(localhost|[\d.]+):\d+(/|$)", target):
-        target = f"http://{target}"
-    if target and "://" in target:
-        base_url, target = target, None
-    if target and name:
-        target = f"{target}:{name}"
-    wanted = target or name or "default"
-    if not base_url:
-        return wanted
-    key = os.environ.get(_KEY_VARIABLE, ...)
-    provider, _, model = wanted.partition(":")
-    if target and model and provider in PROVIDER_NAMES:  # a model's own name may hold a colon, as qwen3:8b does
-        return create_provider(provider, base_url=base_url, api_key=key).model(model)
-    return create_provider("openai-compatible", base_url=base_url, api_key=key).model(wanted)
+    from agent_sync.cli.asking import ask, list_conversations
+
+    if words[:1] == ["conversations"]:
+        return list_conversations(options.for_conversations().parse_args(words[1:]), resources)
+    return ask(options.for_asking().parse_intermixed_args(words), resources)

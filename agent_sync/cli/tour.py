@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
+import sys
 import threading
 import time
+from contextlib import redirect_stderr
 
-from agent_sync.agent import Agent
-from agent_sync.cancellation.token import CancellationToken
-from agent_sync.cli.chat import show
-from agent_sync.messages import Message
+from agent_sync import Agent, CancellationToken, Message
+from agent_sync.cli.output import Printer
 from agent_sync.testing import ReceivedRequest, Reply, ScriptedServer, call, say
 
 _STORY = "The warehouse began as a single shelf behind a bicycle shop, and it grew a little every year. " * 50
@@ -28,8 +28,12 @@ def tour() -> int:
         agent = Agent(server.model(), tools=[stock])
 
         def ask(prompt: str, history: list[Message], token: CancellationToken | None = None) -> list[Message]:
-            print(f"\nyou> {prompt}")
-            return show(agent.stream(prompt, history=history, cancellation_token=token)).messages
+            print(f"\nyou> {prompt}", flush=True)
+            with redirect_stderr(sys.stdout):  # the notes are part of the show
+                result = Printer(sys.stdout).show(agent.stream(prompt, history=history, cancellation_token=token))
+            if result.cancelled:
+                print("[stopped]")
+            return result.messages
 
         server.script(_drip("Yes, there are 42 units of A-17."), _drip(_STORY), _recall)
         history = ask("Is A-17 in stock?", [])
@@ -50,7 +54,7 @@ def tour() -> int:
             print(f"(Stop came from another thread. The server saw the hang-up {delay:.1f} ms later.)")
 
         ask("Where did you get to?", history)
-    print("\nTo chat with a real model: python -m agent_sync openai:gpt-5-mini (or a base URL; see --help)")
+    print("\nTo chat with a real model: agent-sync openai:gpt-5-mini (or a base URL; see --help)")
     return 0
 
 

@@ -1,0 +1,195 @@
+"""The command's arguments, and the agent that they describe."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import re
+import shlex
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from agent_sync import Agent, Limits, Model, Plugin, Tool, __version__, create_provider
+from agent_sync.cli.approvals import is_approved
+from agent_sync.providers.registry import PROVIDER_NAMES
+
+MODEL_VARIABLE = "AGENT_SYNC_MODEL"
+_KEY_VARIABLE = "AGENT_SYNC_API_KEY"
+_ABOUT_MODELS = (
+    "MODEL is provider:model, such as openai:gpt-5-mini, or the base URL of an OpenAI-compatible server and then a"
+    f" model's name. The default is ${MODEL_VARIABLE}. A server given by URL gets the key in ${_KEY_VARIABLE}."
+    " Exit status: 0 answered, 1 failed, 2 wrong usage, 3 waiting for a decision, 4 cut short."
+)
+
+
+def for_asking() -> ArgumentParser:
+    """The arguments of a one-shot prompt or a chat."""
+    parser = _with_agent_options(
+        "agent-sync [options] [MODEL] [PROMPT ...]\n"
+        "       agent-sync map [options] [MODEL] FILE\n"
+        "       agent-sync conversations [options]",
+        "Answer a prompt, and whatever is piped in, as one message. In a terminal with no prompt, chat."
+        " With no arguments, play a scripted tour.",
+    )
+    add = parser.add_argument
+    add("-a", "--attach", action="append", default=[], metavar="FILE", help="send a file or a URL with the prompt")
+    add("-c", "--conversation", metavar="NAME", help="save the conversation under this name, or continue it")
+    _add_store(parser)
+    add("--json", action="store_true", help="print the result as one JSON object")
+    add("--version", action="version", version=f"agent-sync {__version__}")
+    return parser
+
+
+def for_map() -> ArgumentParser:
+    """The arguments of `agent-sync map`."""
+    parser = _with_agent_options(
+        "agent-sync map [options] [MODEL] FILE",
+        "Ask about each row of a CSV or JSON Lines file, or of standard input if FILE is -, and add the answers to it.",
+    )
+    add = parser.add_argument
+    add("-p", "--prompt", metavar="TEXT", help="each row's prompt, in which {name} stands for that column")
+    add("-o", "--output", metavar="FILE", help="where to write the table (default: standard output)")
+    add("--into", default="answer", metavar="NAME", help="the new column (default: answer)")
+    add("--choice", action="append", default=[], metavar="TEXT", help="an allowed answer; repeat it for each")
+    add("--journal", metavar="FILE", help="the file to resume from (default: OUTPUT.journal, until the job is done)")
+    add("--concurrency", type=int, default=16, metavar="N", help="rows that run at once (default: 16)")
+    return parser
+
+
+def for_conversations() -> ArgumentParser:
+    """The arguments of `agent-sync conversations`."""
+    parser = ArgumentParser("agent-sync conversations", description="List the saved conversations, newest first.")
+    parser.add_argument("--delete", metavar="NAME", help="delete this one instead")
+    _add_store(parser)
+    return parser
+
+
+def _add_store(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--store", metavar="FILE", help="the file of conversations (default: in ~/.local/share/agent-sync)"
+    )
+
+
+def _with_agent_options(usage: str, description: str) -> ArgumentParser:
+    parser = ArgumentParser("agent-sync", usage, description, _ABOUT_MODELS, allow_abbrev=False)
+    add = parser.add_argument
+    many: dict[str, Any] = {"action": "append", "default": []}
+    add("words", nargs="*", help="the model, if no option or variable names it, and then the rest")
+    add("-m", "--model", help="the model")
+    add("--base-url", metavar="URL", help="the address of the model's server")
+    add("-i", "--instructions", metavar="TEXT", help="the system prompt")
+    add("-t", "--tools", **many, metavar="FILE", help="offer the tools in a Python file")
+    add("-w", "--workspace", metavar="FOLDER", help="offer tools that read, write and run commands in a folder")
+    add("--mcp", **many, metavar="SERVER", help="offer the tools of an MCP server: a command line or a URL")
+    add("--mcp-env", **many, metavar="NAME", help="pass this environment variable on to MCP commands")
+    add("--approve", **many, metavar="TOOL", help="let this tool run without asking; * matches any text")
+    add("--timeout", type=float, metavar="SECONDS", help="stop an answer after this long")
+    add("--max-turns", type=int, default=Limits().max_turns, metavar="N", help="model calls for one answer")
+    add("--max-cost", type=float, metavar="DOLLARS", help="the budget of one answer, or of a whole map")
+    add("--encoding", default="utf-8", metavar="NAME", help="the encoding of the input (default: utf-8)")
+    add("-q", "--quiet", action="store_true", help="do not report tool calls, retries or progress")
+    return parser
+
+
+def take_model(options: Namespace) -> Model | str:
+    """The model that the options name. The words that name it are taken from the front of `options.words`."""
+    words: list[str] = options.words
+    name, base_url = options.model, options.base_url
+
+    def take(pattern: str) -> str | None:
+        return words.pop(0) if words and re.fullmatch(pattern, words[0]) else None
+
+    if not (base_url or _has_provider(name)) and (address := take(r"https?://\S+|(localhost|[\d.]+):\d+(/\S*)?")):
+        base_url = address if "://" in address else f"http://{address}"
+    default = None if base_url else os.environ.get(MODEL_VARIABLE)  # its provider's key must not go to another address
+    if not _has_provider(name) and words and words[0] in PROVIDER_NAMES and (name or not default):
+        provider = words.pop(0)
+        name = provider + ":" + (name or take(r"\S+") or "")
+    if not name:
+        # Beside a default, only a word in the form provider:model is a model. Any other begins the prompt.
+        name = take(r"[\w-]+:\S+" if default else r"\S+") or default
+    if not base_url:
+        if not name:
+            raise ValueError(f"Name a model first, such as openai:gpt-5-mini, or set {MODEL_VARIABLE}.")
+        return str(name)
+    provider = "openai-compatible"
+    if _has_provider(name):  # a model's own name may hold a colon, as qwen3:8b does
+        provider, _, name = name.partition(":")
+    key = os.environ.get(_KEY_VARIABLE, ...)
+    return create_provider(provider, base_url=base_url, api_key=key).model(name or "default")
+
+
+def _has_provider(name: str | None) -> bool:
+    provider, _, model = (name or "").partition(":")
+    return bool(model) and provider in PROVIDER_NAMES
+
+
+def read_text(content: bytes, name: str, encoding: str) -> str:
+    """The text of a file or of standard input, with its byte order mark if it has one."""
+    try:
+        return content.decode(encoding)
+    except UnicodeError:
+        raise ValueError(f"{name} is not {encoding} text; name its encoding, as in --encoding cp1252.") from None
+    except LookupError:
+        raise ValueError(f"There is no encoding {encoding!r}.") from None
+
+
+def build_agent(model: Model | str, options: Namespace, resources: ExitStack, max_cost: float | None) -> Agent[Any]:
+    """The agent, with its tools. MCP servers last as long as `resources`."""
+    agent = Agent(
+        model, instructions=options.instructions, limits=Limits(max_turns=options.max_turns, max_cost=max_cost)
+    )
+    tools = [each for path in options.tools for each in _tools_in(Path(path).expanduser())]
+    if options.workspace is not None:
+        from agent_sync import Workspace
+
+        tools.extend(Workspace(options.workspace))
+    plugins = [_connect(server, options, resources) for server in options.mcp]
+    try:
+        agent = agent.replace(tools=tools, plugins=plugins)
+    except TypeError as error:  # such as a function whose arguments have no schema
+        raise ValueError(str(error)) from error
+    for each in agent.tools:
+        if isinstance(each, Tool) and is_approved(each.name, options.approve):
+            each.needs_approval = False
+    return agent
+
+
+def _tools_in(path: Path) -> list[Any]:
+    """The file's list `tools`, or else its `@tool` objects, or else the public functions that it defines."""
+    module = ModuleType(f"agent_sync_tools_{len(sys.modules)}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # where its dataclasses and annotations look their names up
+    sys.path.append(str(path.resolve().parent))
+    try:
+        SourceFileLoader(module.__name__, str(path)).exec_module(module)
+    except (Exception, SystemExit) as error:
+        raise ValueError(f"{path} could not be loaded: {type(error).__name__}: {error}") from error
+    if isinstance(listed := getattr(module, "tools", None), list | tuple):
+        return list(listed)
+    public = [value for name, value in vars(module).items() if not name.startswith("_")]
+    marked = [value for value in public if isinstance(value, Tool)]
+    own = [value for value in public if inspect.isfunction(value) and value.__module__ == module.__name__]
+    if not (marked or own):
+        raise ValueError(f"{path} has no tools; define a function in it, or a list named tools.")
+    return list(marked or own)
+
+
+def _connect(target: str, options: Namespace, resources: ExitStack) -> Plugin:
+    from agent_sync.integrations.mcp import McpServer
+
+    if unset := [name for name in options.mcp_env if name not in os.environ]:
+        raise ValueError(f"--mcp-env takes the name of a variable that is set, unlike {unset[0].split('=')[0]}.")
+    if not target.strip():
+        raise ValueError("--mcp needs a command line or a URL.")
+    if re.match(r"https?://", target):
+        server = McpServer.http(target)
+    else:
+        server = McpServer.stdio(*shlex.split(target), env={name: os.environ[name] for name in options.mcp_env})
+    resources.enter_context(server)
+    return server.plugin(needs_approval=lambda call: not is_approved(call.name, options.approve))

@@ -1,0 +1,175 @@
+import json
+import re
+import shlex
+import signal
+import sys
+
+import pytest
+
+from agent_sync.cli import main
+from agent_sync.cli.options import for_asking, for_conversations, for_map, take_model
+from agent_sync.testing import call, refuse, say
+from tests.cli.conftest import ROOT, sent
+from tests.support import PATIENCE
+
+
+def test_the_tour_shows_a_tool_a_stop_and_the_next_turn(capsys, monkeypatch):
+    monkeypatch.delenv("AGENT_SYNC_MODEL", raising=False)
+    assert main([]) == 0
+    shown = capsys.readouterr().out
+    last_word = re.search(r"(\S+)\s\[stopped\]", shown)[1]
+    assert "scripted server" in shown and "-> 42]" in shown and re.search(r"hang-up [\d.]+ ms later", shown)
+    assert f'{last_word}".' in shown.partition("[stopped]")[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "default", "model", "prompt"),
+    [
+        ("openai:gpt-5-mini Say hello", "", "openai:gpt-5-mini", "Say hello"),
+        ("ollama qwen3:8b Hi", "", "ollama:qwen3:8b", "Hi"),
+        ("ollama --model qwen3:8b", "", "ollama:qwen3:8b", ""),
+        ("http://127.0.0.1:1/v1 qwen3:8b Hi", "", "openai-compatible:qwen3:8b", "Hi"),
+        ("http://127.0.0.1:1/v1 qwen3", "ollama:a", "openai-compatible:qwen3", ""),
+        ("localhost:1 'Say hello'", "", "openai-compatible:default", "Say hello"),
+        ("localhost:1 'Say hello'", "openai:a", "openai-compatible:default", "Say hello"),
+        ("localhost:1 --model qwen3 Hi", "", "openai-compatible:qwen3", "Hi"),
+        ("qwen3:8b --base-url http://127.0.0.1:1", "", "openai-compatible:qwen3:8b", ""),
+        ("qwen3 --base-url http://127.0.0.1:1", "openai:a", "openai-compatible:qwen3", ""),
+        ("ollama qwen3:8b --base-url http://127.0.0.1:1", "", "ollama:qwen3:8b", ""),
+        ("-m ollama:a http://127.0.0.1:1 is what", "", "ollama:a", "http://127.0.0.1:1 is what"),
+        ("Hello -q there", "ollama:a", "ollama:a", "Hello there"),
+        ("'Note: be brief'", "ollama:a", "ollama:a", "Note: be brief"),
+        ("ollama is what", "ollama:a", "ollama:a", "ollama is what"),
+        ("ollama:b Hello", "ollama:a", "ollama:b", "Hello"),
+    ],
+)
+def test_a_prompt_is_told_from_the_model(line, default, model, prompt, monkeypatch):
+    monkeypatch.setenv("AGENT_SYNC_MODEL", default)
+    options = for_asking().parse_intermixed_args(shlex.split(line))
+    found = take_model(options)
+    assert (found if isinstance(found, str) else f"{found.provider}:{found.name}") == model
+    assert " ".join(options.words) == prompt
+
+
+def test_the_manual_uses_real_options():
+    lines = re.findall(r"^(?:.*\| )?agent-sync (.*?)(?: > .*)?$", (ROOT / "docs/command-line.md").read_text(), re.M)
+    assert len(lines) > 10
+    for first, *rest in map(shlex.split, lines):
+        parser = {"map": for_map(), "conversations": for_conversations()}.get(first)
+        assert (parser or for_asking()).parse_known_intermixed_args(rest if parser else [first, *rest])[1] == []
+
+
+def test_standard_input_and_the_prompt_are_one_message(server, command):
+    server.script(say("Blå", "bær \x1b[2J\x9b\x07."))
+    done = command(server.url, "m", "Sum up", "-i", "Be brief.", input="\ufeffone\n\ntwå\n".encode())
+    assert done == (0, "Blåbær [2J.\n", "")
+    assert (len(server.requests), sent(server)) == (1, ["Be brief.", "one\n\ntwå\n\nSum up"])
+
+
+def test_attachments_and_json(server, command, tmp_path):
+    (tmp_path / "chart.png").write_bytes(b"\x89PNG\r\n\x1a\n0000")
+    (tmp_path / "Makefile").write_text("all: lamps")
+    server.script("A \x1b\x9bchart.")
+    status, out, _ = command("What is it?", "-a", "chart.png", "-a", "Makefile", "--json")
+    report = json.loads(out)
+    assert (status, report["status"], report["content"]) == (0, "completed", "A \x1b\x9bchart.")
+    assert out.strip().isprintable()
+    assert "data:image/png;base64" in str(sent(server)) and "all: lamps" in str(sent(server))
+
+
+@pytest.mark.parametrize(
+    ("reply", "words", "status", "out", "err"),
+    [
+        (refuse(404, "No such \x1b[2Jmodel"), [], 1, "", "No such"),
+        (say("Half", end="drop"), [], 1, "Half\n", "agent-sync: "),
+        (say("Half", end="length"), [], 4, "Half\n", "max_tokens"),
+        (say("Half", end="length"), ["-t", "tools.py"], 4, "Half\n", "max_tokens"),
+        (say("Half", end="stall"), ["--timeout", "1.5"], 4, "Half\n", "cancelled"),
+    ],
+)
+def test_the_exit_status_says_how_it_ended(server, command, reply, words, status, out, err):
+    server.script(reply)
+    done = command("Hi", *words)
+    assert done[:2] == (status, out) and err in done[2] and done[2].count("\n") == 1 and "\x1b" not in done[2]
+
+
+@pytest.mark.parametrize(
+    ("words", "piped", "cause"),
+    [
+        (["-m", "gpt-5", "Hi"], b"", "provider:model"),
+        ([], b" \n", "no prompt"),
+        ([], b"bl\xe5", "--encoding"),
+        (["Hi", "-a", "gone.png"], b"", "gone.png"),
+        (["Hi", "-t", "gone.py"], b"", "gone.py could not be loaded"),
+    ],
+)
+def test_wrong_usage_costs_nothing(server, command, words, piped, cause):
+    status, out, err = command(*words, input=piped)
+    assert (status, out, len(server.requests), err.count("\n")) == (2, "", 0, 1) and cause in err
+
+
+def test_ctrl_c_hangs_up_and_the_conversation_goes_on(server, command):
+    server.script(say("Once", end="stall"), "The end.")
+    with command.start("A story", "-c", "tale") as process:
+        assert process.stdout.read(4) == b"Once"
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=PATIENCE) == (b"\n", b"")
+    assert process.returncode == -signal.SIGINT and server.requests[0].hung_up.wait(PATIENCE)
+    assert command("Go on", "-c", "tale") == (0, "The end.\n", "")
+    assert sent(server) == ["A story", "Once", "Go on"]
+    assert re.fullmatch(r"tale\t[\d: -]+\tA story\n", command("conversations")[1])
+    assert command("conversations", "--delete", "tale") == command("conversations") == (0, "", "")
+
+
+def test_a_closed_pipe_hangs_up_quietly(server, command):
+    server.script(say(*["word "] * 2000, gap=0.02))
+    with command.start("Talk") as process:
+        process.stdout.read(4)
+        process.stdout.close()
+        assert (process.wait(PATIENCE), process.stderr.read()) == (141, b"")
+    assert server.requests[0].hung_up.wait(PATIENCE)
+
+
+def test_a_refused_prompt_is_not_sent_again(server, command):
+    server.script(refuse(400, "maximum context length exceeded"), "Hello")
+    assert [command(prompt, "-c", "a")[0] for prompt in ("A long paste", "Hi")] == [1, 0]
+    assert sent(server) == ["Hi"]
+
+
+def test_only_the_answer_reaches_a_pipe(server, command, tmp_path):
+    server.script(say("Let me look.", calls=[("stock", {"sku": "A"})]), "42.")
+    status, out, err = command("How many?", "-t", "tools.py")
+    assert (status, out) == (0, "42.\n") and "from the tool\nfrom its child\n" in err and "-> 42]" in err
+    assert [each["function"]["name"] for each in server.requests[0].body["tools"]] == ["stock", "refund", "book"]
+    assert not (tmp_path / ".local").exists()
+
+
+def test_plain_functions_are_tools(server, command, tmp_path):
+    (tmp_path / "plain.py").write_text("from os.path import join\ndef _own(): ...\ndef twice(n: int): return 2 * n")
+    server.script(call("twice", n=2), "4")
+    assert command("Hi", "-t", "plain.py", "-q") == (0, "4\n", "")
+    assert (len(server.requests[0].body["tools"]), sent(server)[-1]) == (1, "4")
+
+
+def test_with_no_terminal_nothing_is_approved_until_it_is_named(server, command, tmp_path):
+    server.script(say("I will.", calls=[("write_file", {"path": "a.txt", "text": "A"})]), "Done.")
+    words = ["-w", ".", "-c", "job"]
+    status, out, err = command(*words, "Write", input=b"y\n")
+    assert (status, out) == (3, "") and "write_file" in err
+    status, out, _ = command(*words, "--approve", "run_command", "--json")
+    assert (status, json.loads(out)["pending"][0]["name"]) == (3, "write_file") and not (tmp_path / "a.txt").exists()
+    assert command(*words, "--approve", "write_*")[:2] == (0, "Done.\n")
+    assert (tmp_path / "a.txt").read_text() == "A"
+
+
+def test_the_tools_of_an_mcp_server_need_approval(server, command, tmp_path):
+    pytest.importorskip("mcp")
+    (tmp_path / "shop.py").write_text(
+        "import os\nfrom mcp.server.mcpserver import MCPServer\nserver = MCPServer('shop')\n"
+        "@server.tool()\ndef town() -> str:\n    return os.environ['TOWN']\nserver.run()"
+    )
+    command.env["TOWN"] = "Bergen"
+    words = ["Where?", "--mcp", shlex.join([sys.executable, "shop.py"]), "--mcp-env", "TOWN"]
+    server.script(call("town"), call("town"), "There.")
+    assert command(*words)[:2] == (3, "")
+    assert command(*words, "--approve", "town")[:2] == (0, "There.\n") and "Bergen" in sent(server)[-1]

@@ -1,0 +1,109 @@
+import csv
+import io
+import json
+import signal
+
+import pytest
+
+from agent_sync.cli.tables import read_table
+from agent_sync.testing import call, refuse, say, silence
+from tests.cli.conftest import sent
+from tests.support import PATIENCE
+
+
+def last_text(request):
+    return request.body["messages"][-1]["content"]
+
+
+def rows_of(text, **options):
+    return list(csv.reader(io.StringIO(text), **options))
+
+
+def test_a_table_as_a_spreadsheet_saves_it(server, command, tmp_path):
+    (tmp_path / "in.csv").write_bytes('\ufeffid;the text\r\n-1;"blå;\r\n{id}"\r\n\r\n2;\r\n3;bad\r\n'.encode())
+    server.script(lambda request: refuse(400, "No.") if "bad" in last_text(request) else "=" + last_text(request))
+    status, out, err = command("map", "in.csv", "-p", '{the text} {{id}} {"a": 1}')
+    head, first, blank, bad = rows_of(out.removeprefix("\ufeff"), delimiter=";")
+    assert out[0] == "\ufeff" and head == ["id", "the text", "answer", "answer_status", "answer_error"]
+    assert first == ["-1", "blå;\n{id}", '\'=blå;\n{id} {id} {"a": 1}', "completed", ""]
+    assert blank[2:4] == bad[2:4] == ["", "error"] and "No." in bad[4]
+    assert (status, len(server.requests)) == (1, 2) and "2 error, 1 completed" in err
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t=1", "\r=1", "\x00=1", "\n=1"])
+def test_no_cell_is_a_formula(text):
+    table, out = read_table(json.dumps({text: text}), "in.jsonl"), io.StringIO()
+    table.write(out, "out.csv")
+    assert [row[0][0] for row in rows_of(out.getvalue())] == ["'", "'"]
+
+
+def test_json_lines_from_standard_input_with_choices(server, command):
+    server.script(lambda request: '{"value": "billing"}')
+    words = ["map", "-", "-p", "{text}", "--into", "team", "--choice", "billing", "--choice", "delivery", "-q"]
+    status, out, err = command(*words, input=b'{"text": "=a", "n": [1]}\n')
+    assert (status, err) == (0, "") and "delivery" in str(server.requests[0].body)
+    assert json.loads(out) == {
+        "text": "=a",
+        "n": [1],
+        "team": "billing",
+        "team_status": "completed",
+        "team_error": None,
+    }
+
+
+def test_an_interrupted_job_keeps_its_rows_and_pays_for_none_twice(server, command, tmp_path):
+    (tmp_path / "in.csv").write_text("text\na\nb\nc\n")
+    server.script("A", silence(), "B", "C")
+    words = ["map", server.url, "m", "in.csv", "-o", "out.csv", "--concurrency", "1"]
+    with command.start(*words) as process:
+        server.wait_for_request(2)
+        process.send_signal(signal.SIGINT)
+        out, err = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, out) == (-signal.SIGINT, b"") and b"out.csv.journal" in err
+    assert [row[1:3] for row in rows_of((tmp_path / "out.csv").read_text())[1:3]] == [
+        ["A", "completed"],
+        ["", "cancelled"],
+    ]
+    assert command(*words) == (0, "", "3 completed\n")
+    assert [row[1] for row in rows_of((tmp_path / "out.csv").read_text())] == ["answer", "A", "B", "C"]
+    assert len(server.requests) == 4 and [path.name for path in tmp_path.glob("out*")] == ["out.csv"]
+
+
+def test_paused_rows_wait_in_the_journal_for_approval(server, command, tmp_path):
+    server.script(call("refund", order="7"), "Done.")
+    words = ["map", "-", "-t", "tools.py", "--journal", "job.db"]
+    assert command(*words, input=b"text\nRefund 7\n")[0] == 3 and not (tmp_path / "refunds").exists()
+    for _ in range(2):
+        status, out, _ = command(*words, "--approve", "refund", input=b"text\nRefund 7\n")
+        assert (status, rows_of(out)[1][1], (tmp_path / "refunds").read_text()) == (0, "Done.", "7")
+
+
+def test_a_cut_answer_is_not_passed_off_as_whole(server, command):
+    server.script(say("Half", end="length"))
+    status, out, _ = command("map", "-", input=b"text\nHi\n")
+    assert (status, rows_of(out)[1][:3], sent(server)) == (4, ["Hi", "", "limited"], ["Hi"])
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "cause"),
+    [
+        ("a,b\n1,2\n", ["-p", "{c} {a}"], "no column 'c'"),
+        ("a,b\n1,2\n", ["-p", "Label it"], "{a}, {b}"),
+        ("a,answer\n1,2\n", ["-p", "{a}"], "--into"),
+        ("a\n1\n", ["-o", "./in.csv"], "different files"),
+        ("a\n1\n", ["-o", "gone/out.csv"], "gone/out.csv"),
+    ],
+)
+def test_a_wrong_job_is_refused_before_any_call(server, command, tmp_path, text, words, cause):
+    (tmp_path / "in.csv").write_text(text)
+    status, out, err = command("map", "in.csv", *words)
+    assert (status, out, len(server.requests), (tmp_path / "in.csv").read_text()) == (2, "", 0, text) and cause in err
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("a,b\n1,2,3\n", "Line 2"), ('a\n"open\nmore\n', "Line 3"), ("a,a\n", "two columns"), ('{"a": 1}\n[]', "Line 2")],
+)
+def test_a_damaged_table_says_where(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_table(text, "table")
