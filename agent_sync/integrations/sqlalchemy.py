@@ -91,9 +91,14 @@ class SQLAlchemyStore(SQLStore):
     def is_shared(self) -> bool:
         return super().is_shared() and not isinstance(self._engine.pool, sa.pool.StaticPool)  # one connection for all
 
+    def _autocommits_on_postgres(self) -> bool:
+        return self._engine.dialect.name == "postgresql"
+
     @contextmanager
     def _reading(self) -> Iterator[Execute]:
         with self._engine.connect() as db:
+            if self._autocommits_on_postgres():  # which saves two round trips
+                db.execution_options(isolation_level="AUTOCOMMIT")
             yield partial(self._execute, db)
 
     @contextmanager

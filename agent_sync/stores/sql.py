@@ -35,6 +35,14 @@ _ADD_ROW = "INSERT INTO [messages] ([conversation_id], [position], [data], [word
 _EDIT_ROW = f"UPDATE [messages] SET [data] = :data WHERE {_OWN} AND [position] = :at"
 _ADD_ENTRY = "INSERT INTO [log] ([conversation_id], [position], [data]) VALUES (:key, :at, :data)"
 _DROP_ENTRIES = f"DELETE FROM [log] WHERE {_OWN} AND [position] < :start"
+# On PostgreSQL, the commonest write is one statement, in place of the five round trips of a transaction.
+_RENEW = (
+    "WITH swapped AS (UPDATE [conversations] SET [head] = :new WHERE [key] = :key AND [head] = :old RETURNING 1){}"
+    " SELECT set_config('synchronous_commit', 'off', true) FROM swapped"
+)
+_AND_LOG = (
+    ", logged AS (INSERT INTO [log] ([conversation_id], [position], [data]) SELECT :own, :at, :data FROM swapped)"
+)
 _HAS_WORD = (
     "EXISTS (SELECT 1 FROM [messages] WHERE [conversation_id] = [conversations].[key] AND [words] LIKE :{} ESCAPE '!')"
 )
@@ -57,6 +65,10 @@ class SQLStore(FullStore):
     @abstractmethod
     def _writing(self, is_durable: bool = True) -> AbstractContextManager[Execute]:
         """A transaction, which is committed unless its block raises."""
+
+    def _autocommits_on_postgres(self) -> bool:
+        """Whether `_reading` gives a connection to PostgreSQL on which each statement is a transaction."""
+        return False
 
     def _key(self, id: str) -> str:
         return id
@@ -88,6 +100,8 @@ class SQLStore(FullStore):
             return dict(map(tuple, execute(_ENTRIES, {"key": self._key(id), "start": start}).fetchall()))
 
     def commit(self, id: str, old_head: str | None, new_head: str, change: Change) -> bool:
+        if old_head is not None and _is_renewal(change) and self._autocommits_on_postgres():
+            return self._renew(self._key(id), old_head, new_head, change.entries)
         key, (owner, title) = self._key(id), change.label or (None, "")
         now = self._dump_time(datetime.now(timezone.utc))
         values = {"key": key, "id": id, "old": old_head, "new": new_head, "now": now, "owner": owner, "title": title}
@@ -102,6 +116,13 @@ class SQLStore(FullStore):
             if has_head or old_head is not None:
                 raise
         return has_head
+
+    def _renew(self, key: str, old_head: str, new_head: str, entries: Mapping[int, str]) -> bool:
+        values: dict[str, Any] = {"key": key, "old": old_head, "new": new_head}
+        for at, data in entries.items():
+            values |= {"own": key, "at": at, "data": data}
+        with self._reading() as execute:
+            return bool(execute(_RENEW.format(_AND_LOG if entries else ""), values).fetchall())
 
     def find(self, query: Query) -> builtins.list[ConversationInfo]:
         tests, values = ["1 = 1"], {"limit": query.limit, "owner": query.owner}
@@ -171,6 +192,11 @@ def postgres_settings(is_durable: bool) -> str:
 def with_names(sql: str, names: Mapping[str, str], quote: Callable[[str], str]) -> str:
     """The statement with each [name] replaced by its real one from `names`, and quoted."""
     return re.sub(r"\[(\w+)]", lambda found: quote(names.get(found[1], found[1])), sql)
+
+
+def _is_renewal(change: Change) -> bool:
+    """Whether it changes only the head and at most one entry of the log, and need not be durable."""
+    return len(change.entries) <= 1 and change == Change(change.keep, entries=change.entries, is_durable=False)
 
 
 @cache

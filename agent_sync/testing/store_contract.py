@@ -129,7 +129,10 @@ class StoreContract:
         assert full.commit("c", "one", "two", Change(2, edits={0: "A"}, entries={2: "z"}, log_start=1))
         assert (full.entries("c", 0), full.entries("c", 2)) == ({1: "y", 2: "z"}, {2: "z"})
         assert (store.rows("c"), list(full.rows_between("c", 1, 9)), store.ids()) == (["A", "b"], ["b"], ["c"])
-        assert full.heads([*map(str, range(100)), "c"]) == {"c": "two"}
+        assert not full.commit("c", "one", "three", Change(2, entries={3: "lost"}, is_durable=False))
+        assert full.commit("c", "two", "three", Change(2, entries={3: "w"}, is_durable=False))
+        assert full.commit("c", "three", "four", Change(2, is_durable=False)) and full.entries("c", 3) == {3: "w"}
+        assert full.heads([*map(str, range(100)), "c"]) == {"c": "four"}
         store.delete("c")
         assert full.entries("c", 0) == {}
 

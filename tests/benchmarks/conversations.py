@@ -85,7 +85,7 @@ class Clock:
 
 def attach(chat):
     while not (stream := chat.attach()):
-        time.sleep(0.05)
+        time.sleep(0.5)
     return stream
 
 

@@ -94,6 +94,10 @@ class DjangoStore(SQLStore):
             return not _is_a_tests(db.atomic_blocks[-1])
         return db.connection is not None and not db.autocommit
 
+    def _autocommits_on_postgres(self) -> bool:
+        db = connections[self.using]
+        return db.vendor == "postgresql" and not db.in_atomic_block and not self._is_in_transaction()
+
     @contextmanager
     def _reading(self) -> Iterator[Execute]:
         if not apps.is_installed(AgentSyncConfig.name):
@@ -110,10 +114,9 @@ class DjangoStore(SQLStore):
 
     @contextmanager
     def _writing(self, is_durable: bool = True) -> Iterator[Execute]:
-        db = connections[self.using]
-        is_own_transaction = not db.in_atomic_block and not self._is_in_transaction()
+        is_own_transaction = self._autocommits_on_postgres()
         with self._reading() as execute, transaction.atomic(self.using):
-            if is_own_transaction and db.vendor == "postgresql":
+            if is_own_transaction:
                 execute(postgres_settings(is_durable), {})
             yield execute
 
