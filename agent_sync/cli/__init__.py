@@ -12,6 +12,8 @@ from contextlib import ExitStack
 
 from agent_sync import AgentSyncError
 from agent_sync.cli import options
+from agent_sync.cli.asking import ask, list_conversations
+from agent_sync.cli.mapping import map_table
 from agent_sync.cli.output import Exit, NoteHandler, complain
 
 
@@ -49,12 +51,13 @@ def _run(words: list[str], resources: ExitStack) -> int:
     log.addHandler(handler)
     resources.callback(log.removeHandler, handler)
     if words[:1] == ["map"]:
-        from agent_sync.cli.mapping import map_table
-
-        return map_table(options.for_map().parse_intermixed_args(words[1:]), resources)
-
-    from agent_sync.cli.asking import ask, list_conversations
-
-    if words[:1] == ["conversations"]:
-        return list_conversations(options.for_conversations().parse_args(words[1:]), resources)
-    return ask(options.for_asking().parse_intermixed_args(words), resources)
+        command, given = map_table, options.for_map().parse_intermixed_args(words[1:])
+    elif words[:1] == ["conversations"]:
+        command, given = list_conversations, options.for_conversations().parse_args(words[1:])
+    else:
+        command, given = ask, options.for_asking().parse_intermixed_args(words)
+    try:
+        return command(given, resources)
+    except SystemExit as error:  # its status, which may be 0, says nothing of the answer
+        complain(f"A tool ended the program with {error!r}.")
+        return Exit.FAILED

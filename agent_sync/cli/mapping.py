@@ -94,11 +94,11 @@ def _prompts(table: Table, template: str | None) -> list[str]:
 
 def _prepare_files(source: str, options: Namespace) -> str | None:
     """See that the output can be written, and return the path of the journal, if there is to be one."""
+    if options.output in ("-", "/dev/stdout", "/dev/fd/1"):  # opened by name, it would now be standard error
+        options.output = None
     paths = [os.path.realpath(path) for path in (source, options.output, options.journal) if path and path != "-"]
     if len(set(paths)) < len(paths):
         raise ValueError("The input, --output and --journal must be different files.")
-    if options.output == "-":
-        options.output = None
     if options.output and not Path(options.output).is_fifo():
         open(options.output, "a").close()
         if os.path.isfile(options.output) and not options.output.startswith("/dev/"):

@@ -50,7 +50,12 @@ def harmless(text: str) -> str:
 
 def json_line(value: object) -> str:
     """JSON that keeps every character, with those that could drive a terminal written as escapes."""
-    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False)) + "\n"
+    return escaped(json.dumps(value, ensure_ascii=False)) + "\n"
+
+
+def escaped(json_text: str) -> str:
+    """JSON text of the same meaning, with no control character in its strings."""
+    return _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", json_text.replace("\r", " "))
 
 
 def note(text: str) -> None:

@@ -8,10 +8,11 @@ import json
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import PurePath
 from typing import Any, TextIO
 
-from agent_sync.cli.output import harmless, json_line
+from agent_sync.cli.output import escaped, harmless, json_line
 
 _MARK = "\ufeff"  # without it, Excel does not read a file as UTF-8
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -26,13 +27,17 @@ class Table:
     rows: list[dict[str, Any]]
     delimiter: str | None = None
     has_mark: bool = False
+    sources: list[tuple[str, int]] | None = None
+    """Each JSON line and its number of keys. It is written back as it came, since a float may hold fewer digits."""
 
     def write(self, out: TextIO, name: str = "") -> None:
         """Write it in the format that the suffix of `name` stands for, or else in the one that it came in."""
         by_suffix = {".csv": self.delimiter or ",", ".tsv": "\t"} | dict.fromkeys(_JSON_SUFFIXES)
         delimiter = by_suffix.get(PurePath(name).suffix.lower(), self.delimiter)
         if delimiter is None:
-            out.writelines(map(json_line, self.rows))
+            for row, (source, count) in zip(self.rows, self.sources or repeat(("{}", 0)), strict=False):
+                added = json_line(dict(list(row.items())[count:]))
+                out.write(escaped(source[:-1]) + ", " * (0 < count < len(row)) + added[1:])
             return
         out.write(_MARK * self.has_mark)
         # A spreadsheet may split at other delimiters too, so every cell is quoted.
@@ -58,7 +63,7 @@ def as_text(value: Any) -> str:
 
 
 def _read_json_lines(text: str, name: str) -> Table:
-    rows = []
+    rows, sources = [], []
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             try:
@@ -68,7 +73,8 @@ def _read_json_lines(text: str, name: str) -> Table:
             if not isinstance(row, dict):
                 raise ValueError(f"Line {number} of {name} is not a JSON object; JSON Lines has one on each line.")
             rows.append(row)
-    return Table(list(dict.fromkeys(key for row in rows for key in row)), rows)
+            sources.append((line.strip(), len(row)))
+    return Table(list(dict.fromkeys(key for row in rows for key in row)), rows, sources=sources)
 
 
 def _read_csv(text: str, name: str, delimiter: str) -> tuple[list[str], list[dict[str, Any]]]:
@@ -80,6 +86,8 @@ def _read_csv(text: str, name: str, delimiter: str) -> tuple[list[str], list[dic
         if repeated := [column for column, count in Counter(columns).items() if count > 1]:
             raise ValueError(f"{name} has two columns named {repeated[0]!r}; rename one.")
         for cells in filter(None, reader):
+            if len(columns) == 1:  # it shows no delimiter, and a spreadsheet that uses semicolons leaves commas bare
+                cells = [delimiter.join(cells)]
             if any(cells[len(columns) :]):
                 raise csv.Error(f"it has {len(cells)} cells, and the first line names {len(columns)}")
             rows.append(dict.fromkeys(columns, "") | dict(zip(columns, cells, strict=False)))

@@ -151,6 +151,12 @@ def test_plain_functions_are_tools(server, command, tmp_path):
     assert (len(server.requests[0].body["tools"]), sent(server)[-1]) == (1, "4")
 
 
+def test_a_tool_that_exits_is_a_failure(server, command, tmp_path):
+    (tmp_path / "plain.py").write_text("def leave(): raise SystemExit(0)")
+    server.script(call("leave"))
+    assert command("Hi", "-t", "plain.py") == (1, "", "agent-sync: A tool ended the program with SystemExit(0).\n")
+
+
 def test_with_no_terminal_nothing_is_approved_until_it_is_named(server, command, tmp_path):
     server.script(say("I will.", calls=[("write_file", {"path": "a.txt", "text": "A"})]), "Done.")
     words = ["-w", ".", "-c", "job"]

@@ -80,8 +80,30 @@ def test_paused_rows_wait_in_the_journal_for_approval(server, command, tmp_path)
 
 def test_a_cut_answer_is_not_passed_off_as_whole(server, command):
     server.script(say("Half", end="length"))
-    status, out, _ = command("map", "-", input=b"text\nHi\n")
+    status, out, _ = command("map", "-", "-o", "/dev/stdout", input=b"text\nHi\n")
     assert (status, rows_of(out)[1][:3], sent(server)) == (4, ["Hi", "", "limited"], ["Hi"])
+
+
+@pytest.mark.parametrize(
+    ("text", "written"),
+    [
+        (
+            '{"n":0.12345678901234567890,"c":"\x9b"}\r\n{}',
+            '{"n":0.12345678901234567890,"c":"\\u009b", "a": 1}\n{"a": 1}\n',
+        ),
+        ("n\n007\n", '{"n": "007", "a": 1}\n'),
+    ],
+)
+def test_json_lines_keeps_what_it_was_given(text, written):
+    table, out = read_table(text, "table"), io.StringIO()
+    for row in table.rows:
+        row["a"] = 1
+    table.write(out, "out.jsonl")
+    assert out.getvalue() == written
+
+
+def test_a_single_column_keeps_its_commas():
+    assert read_table('text\nHi, you\n"a,b"\n', "in.csv").rows == [{"text": "Hi, you"}, {"text": "a,b"}]
 
 
 @pytest.mark.parametrize(
