@@ -126,7 +126,7 @@ EXTRAS = {
     "azure": "azure-identity",
     "bedrock": "botocore",
     "celery": "'celery>=5.4' 'redis>=6.1'",
-    "cli": "markdown-it-py 'prompt-toolkit>=3' 'rich>=13'",
+    "cli": "'prompt-toolkit>=3' 'rich>=13.2'",
     "cost": "genai-prices",
     "django": "'asgiref>=3.9' 'django>=4.2'",
     "documents": "beautifulsoup4 lxml markdownify pypdf semantic-text-splitter webencodings",

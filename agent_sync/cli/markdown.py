@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import TextIO
 
-from markdown_it import MarkdownIt
 from rich.console import Console
 from rich.live import Live
-from rich.markdown import Markdown
+
+# A rich before 13.2 has another parser. This import then fails, and answers are plain text.
+from rich.markdown import Markdown, MarkdownIt  # type: ignore[attr-defined]
 from rich.segment import Segment, SegmentLines
 
 from agent_sync.cli.output import Printer, harmless
