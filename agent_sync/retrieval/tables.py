@@ -6,8 +6,8 @@
     texts       by number: a document's header, followed by its passages
     postings    for a block of numbers and a term, the passages that have that term
 
-Every row but the settings belongs to one scope and is reached through its id, so a search neither reads nor is
-slowed by other scopes. Ids and numbers are never used twice. Only `texts` holds anything readable: the names of
+Every row but the settings belongs to one scope and is reached through its id, so a search never reads another
+scope's. Ids and numbers are never used twice. Only `texts` holds anything readable: the names of
 scopes and documents, words and filters are stored as hashes.
 """
 
