@@ -19,7 +19,8 @@ def options(request, cluster, desk):
 
 def test_results_come_back_in_order_and_typed_and_a_failed_row_stops_nothing(cluster, server, options):
     def reply(request):
-        return refuse(400) if asked(request) == "2" else f'[{{"due": "2030-01-02", "cents": {asked(request)}}}]'
+        row = asked(request).split()[-1]  # beside tools, the schema comes before the prompt
+        return refuse(400) if row == "2" else f'[{{"due": "2030-01-02", "cents": {row}}}]'
 
     server.script(reply)
     results = cluster.typed.map(["1", "2", None, "4"], **options)
