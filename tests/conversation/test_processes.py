@@ -257,10 +257,11 @@ def test_a_reader_elsewhere_gets_the_pause_and_the_typed_output(server, chat, el
 def test_a_forked_child_that_exits_leaves_its_parents_run_alone(server, tmp_path, way):
     server.script(say(*"abc", gap=0.1))
     source = f"""
-import os, sys
+import os, sys, warnings
 from agent_sync import *
 model = create_provider("openai-compatible", base_url="{server.url}/v1").model("m")
 chat = Conversation(Agent(model), store=SQLiteStore("{tmp_path}/c.db"))
+warnings.filterwarnings("ignore", "This process .* is multi-threaded")
 with chat.{way}("Hi") as stream:
     next(text := stream.iter_text())
     if not (pid := os.fork()):
