@@ -274,6 +274,8 @@ def ping() -> str:
     return "pong"
 def interrupt(*_):
     raise KeyboardInterrupt
+warm = Agent(ScriptedModel(lambda request: say("a", calls=[("ping", {})])), tools=[ping])
+warm.invoke("Go"), list(warm.stream("Go"))  # an import has finalizers too
 signal.signal(signal.SIGALRM, interrupt)
 chance, stopped = random.Random(1), 0
 for number in range(1500):
