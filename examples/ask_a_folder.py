@@ -26,7 +26,7 @@ print()
 
 model = options.model
 if options.base_url:
-    model = create_provider("openai-compatible", base_url=options.base_url).model(model, max_tokens=200)
+    model = create_provider("openai-compatible", base_url=options.base_url).model(model, temperature=0, max_tokens=200)
 agent = Agent(model, plugins=[Knowledge(index, scope=scope, k=3)])
 
 with agent.stream(options.question) as run:

@@ -169,4 +169,6 @@ def test_compaction_recovers_from_an_overflow(name):
     events = list(
         Agent(model(name), plugins=[Compaction()]).stream("What is the capital of France?", history=too_long(name))
     )
-    assert "compacted" in [event.type for event in events] and "Paris" in events[-1].result.content
+    result = events[-1].result  # what so small a model then says varies with its server's cache
+    assert "compacted" in [event.type for event in events] and result.error is None
+    assert any(each.role == "assistant" and each.usage.output_tokens for each in result.new_messages)
