@@ -14,7 +14,7 @@ RUNNING, TOOLS, SWEEP = "tests/loop/test_running.py", "tests/loop/test_tool_call
 
 # What breaks, the file, the code, what replaces it, and the tests that should notice.
 SABOTAGE = [
-    ("1: the socket is not shut", "transport/line.py", "duplicate.shutdown(socket.SHUT_RDWR)", "pass", STREAMS),
+    ("1: the socket is not shut", "transport/line.py", "sock.shutdown(socket.SHUT_RDWR)", "pass", STREAMS),
     ("1: a reused socket is free", "transport/adapter.py", "elif self.line is not line:", "elif False:", HANGING_UP),
     ("1: a backoff ignores the token", "transport/retry.py", "sleep=token.wait,", "", RETRY),
     ("2: a turn is left open", "_loop/driver.py", "    run.close_turn()\n", "", RUNNING),
