@@ -226,5 +226,5 @@ def as_tools(items: Iterable[ToolLike]) -> tuple[Tool, ...]:
 
 
 def _members(item: Any) -> Iterable[Any]:
-    is_group = isinstance(item, Iterable) and not (callable(item) or isinstance(item, (Tool, str, bytes, Mapping)))
-    return item if is_group else [item]
+    is_one = callable(item) or isinstance(item, (Tool, str, bytes, Mapping)) or not isinstance(item, Iterable)
+    return (item,) if is_one else item
