@@ -88,7 +88,7 @@ class RunState(Run):
         self.purpose = self.conversation_id = self.plan = None
         self.state, self.extras = {}, {}
 
-        # The agent in force. An option that is a function of the run is called by `begin`.
+        # The agent in force. An option that is a function of the run is called by `configure`.
         self.name, self.hooks, self._tools = agent.name, agent.hooks, agent.tools
         self._model: Model = agent.model
         self._instructions: str | None = None

@@ -13,6 +13,7 @@ from enum import IntEnum
 from typing import Any, TextIO
 
 from agent_sync import EventStream, RunError, RunResult
+from agent_sync.errors import describe
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LONGEST_NOTE = 160
@@ -32,7 +33,7 @@ class Exit(IntEnum):
 def ending(result: RunResult[Any]) -> tuple[Exit, str]:
     """A run's exit status, and why it has no whole answer, or "" if it has."""
     if result.error:
-        return Exit.FAILED, str(result.error) or type(result.error).__name__
+        return Exit.FAILED, describe(result.error)
     try:
         result.raise_for_status()
     except RunError as error:

@@ -98,8 +98,7 @@ class TypedOutput(Plugin):
         if text == message.text or text.strip() == _unfenced(message.text).strip():
             return None
         # Guardrails and the transcript get the JSON that the output was really made from.
-        citations = tuple(each.replace(start=None, end=None) for each in message.citations)
-        return message.replace(text=text, citations=citations)
+        return message.replace(text=text)
 
     def parse(self, answer: str) -> Any:
         """The typed value of an answer. Raises pydantic's `ValidationError`."""
