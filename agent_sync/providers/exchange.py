@@ -16,7 +16,7 @@ from urllib3 import BaseHTTPResponse
 
 from agent_sync.cancellation.token import CancellationToken
 from agent_sync.chunks import Chunk, UsageReport
-from agent_sync.errors import AbortError, BrokenStreamError, ProviderError, ProviderTimeoutError
+from agent_sync.errors import AbortError, BrokenStreamError, ProviderError, ProviderTimeoutError, describe
 from agent_sync.jsontext import decode_json
 from agent_sync.providers.address import BaseUrl
 from agent_sync.providers.faults import MAX_ERROR_BYTES, Advice, http_error, redact
@@ -226,4 +226,4 @@ def _read_error_body(response: BaseHTTPResponse) -> str:
 def _root_cause(error: BaseException) -> str:
     while deeper := error.__cause__ or error.__context__:
         error = deeper
-    return str(error) or type(error).__name__
+    return describe(error)
